@@ -1,0 +1,73 @@
+"""Parquet input: one file, a folder or a glob."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from counterpoise.data.sources import Batch, Source, collect, reading
+from counterpoise.data.values import is_text
+from counterpoise.errors import DataError
+
+
+class ParquetSource(Source):
+    """Parquet files read as one table, in the order of their names."""
+
+    in_memory = False
+
+    def __init__(self, paths: Sequence[Path], root: Path | None = None) -> None:
+        self.paths = [path.resolve() for path in paths]
+        self.stamps = [_stamp(path) for path in self.paths]
+        self.scans, self.schemas, self.lengths = [], [], []
+        # Folders named like `month=3` hold a column of their own.
+        keyed = root is not None and any("=" in str(path.parent.relative_to(root)) for path in paths)
+        for path in self.paths:
+            with reading(path):
+                scan = pl.scan_parquet(path, glob=False, hive_partitioning=keyed)
+                self.schemas.append(scan.collect_schema())
+                self.lengths.append(scan.select(pl.len()).collect().item())
+                self.scans.append(scan)
+        self.names = list(dict.fromkeys(name for schema in self.schemas for name in schema))
+        self.n_rows = sum(self.lengths)
+
+    def read(self, names: Sequence[str]) -> pl.DataFrame:
+        return pl.concat([batch() for batch in self.batches(names, self.n_rows, remote=False)])
+
+    def batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[Batch]:
+        types = {name: self._common_type(self.find(name)) for name in names}
+        for path, stamp, scan, schema, length in zip(
+            self.paths, self.stamps, self.scans, self.schemas, self.lengths, strict=True
+        ):
+            if _stamp(path) != stamp:
+                raise DataError(f"{path} changed after the analysis began. Fit the models again.")
+            columns = [pl.nth(schema.names().index(self.find(n))).cast(t).alias(n) for n, t in types.items()]
+            for start in range(0, length, size):
+                yield partial(collect, scan.slice(start, size).select(columns), str(path))
+
+    def _common_type(self, name: str) -> pl.DataType:
+        """One type for a column in every file. Whole numbers in one and decimals in another agree."""
+        kinds: dict[pl.DataType, Path] = {}
+        for path, schema, length in zip(self.paths, self.schemas, self.lengths, strict=True):
+            if length and name not in schema:
+                raise DataError(f"{path} has no column `{name}`, but other files do. Give all files one schema.")
+            if length and schema[name] != pl.Null:
+                kinds.setdefault(schema[name], path)
+        if len(kinds) <= 1:
+            return next(iter(kinds), pl.Float64())
+        if all(kind.is_integer() for kind in kinds):
+            return pl.Int64()
+        if all(kind.is_numeric() for kind in kinds):
+            return pl.Float64()
+        if all(is_text(kind) and kind != pl.Enum for kind in kinds):
+            return pl.String()
+        found = ", but ".join(f"{kind} in {path}" for kind, path in kinds.items())
+        raise DataError(f"Column `{name}` is {found}. Give all files one schema.")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    with reading(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,236 @@
+"""A group of people with all their rows, stored time by time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.times import Times
+from counterpoise.data.values import Labels, Levels, Values, as_array, is_text
+from counterpoise.errors import DataError
+from counterpoise.result import Array
+
+T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    """The rows that share one time, and whose they are."""
+
+    time: int
+    rows: slice
+    people: Array | slice
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where each row of a partition came from, and to whom and which time it belongs."""
+
+    source_rows: Array  # positions in the caller's table
+    bounds: Array  # the rows of time t are bounds[t]:bounds[t + 1]
+    person: Array
+    ids: pl.Series  # one for each person
+    gaps: int = 0  # people who skip a time
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some of a partition's rows, still in time order."""
+
+    index: Array | slice
+    bounds: Array
+    person: Array
+
+    def __len__(self) -> int:
+        return len(self.person)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The times that have rows."""
+        steps = []
+        for time in np.flatnonzero(np.diff(self.bounds)).tolist():
+            rows = slice(int(self.bounds[time]), int(self.bounds[time + 1]))
+            people = self.person[rows]
+            first, last = int(people[0]), int(people[-1])
+            # People rise within a time, so equal counts mean a run, which NumPy reads without copying.
+            steps.append(Step(time, rows, slice(first, last + 1) if last - first + 1 == len(people) else people))
+        return steps
+
+    @property
+    def time(self) -> Array:
+        """Each row's position among the times."""
+        return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+
+    def where(self, keep: Array) -> Rows:
+        """The rows for which `keep` is true."""
+        if keep.all():
+            return self
+        chosen = np.flatnonzero(keep)
+        index = chosen if isinstance(self.index, slice) else self.index[chosen]
+        return Rows(index, np.searchsorted(chosen, self.bounds), self.person[chosen])
+
+    def sum_by_time(self, values: Array) -> Array:
+        """Add up the last axis of `values` within each time."""
+        sums = np.zeros((len(self.bounds) - 1, *values.shape[:-1]))
+        for step in self.steps:
+            sums[step.time] = values[..., step.rows].sum(axis=-1)
+        return sums
+
+
+class Partition:
+    """Whole people, so that lags, running sums and cluster sums need no other partition."""
+
+    def __init__(
+        self, layout: Layout, times: Times, levels: Mapping[str, Levels], fetch: Callable[[str], Array]
+    ) -> None:
+        self.layout, self.times, self.levels, self.fetch = layout, times, levels, fetch
+        self.rows = Rows(slice(None), layout.bounds, layout.person)
+        self.n_people = len(layout.ids)
+        self._memo: WeakKeyDictionary[object, dict[Hashable, Any]] = WeakKeyDictionary()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Partition, (self.layout, self.times, self.levels, self.fetch)
+
+    def column(self, name: str) -> Values:
+        """A column in this partition's row order: Float64, or labels."""
+        if name == self.times.name:
+            return self.times.values[self.rows.time]
+        values = self.fetch(name)
+        return Labels(values, self.levels[name]) if name in self.levels else values.astype(float, copy=False)
+
+    def remember(self, owner: object, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute once, and keep the value for as long as both `owner` and this partition live."""
+        memo = self._memo.setdefault(owner, {})
+        if key not in memo:
+            memo[key] = compute()
+        return cast(T, memo[key])
+
+    def spread(self, rows: Rows, values: Array, fill: float = 0.0) -> Array:
+        """Values on some rows, laid out on all of them."""
+        if isinstance(rows.index, slice):
+            return values
+        everywhere = np.full(len(self), fill, dtype=values.dtype)
+        everywhere[rows.index] = values
+        return everywhere
+
+    def lag(self, values: Array, fill: float = 0) -> Array:
+        """Each person's value on their previous row."""
+        held = np.full(self.n_people, fill, dtype=values.dtype)
+        lagged = np.empty_like(values)
+        for step in self.rows.steps:
+            lagged[step.rows] = held[step.people]
+            held[step.people] = values[step.rows]
+        return lagged
+
+    def cum(self, values: Array) -> Array:
+        """Each person's running sum, this row included."""
+        held, running = np.zeros(self.n_people), np.empty(len(self))
+        for step in self.rows.steps:
+            held[step.people] += values[step.rows]
+            running[step.rows] = held[step.people]
+        return running
+
+    def sum_by_person(self, rows: Rows, values: Array) -> Array:
+        """Each person's total over some rows."""
+        return np.bincount(rows.person, values, self.n_people)
+
+    @cached_property
+    def first_rows(self) -> Array:
+        """Each person's first row."""
+        first = np.empty(self.n_people, dtype=np.intp)
+        for step in reversed(self.rows.steps):
+            first[step.people] = np.arange(step.rows.start, step.rows.stop)
+        return first
+
+    @cached_property
+    def baseline_rows(self) -> Array:
+        """For each row, its person's first row."""
+        return self.first_rows[self.rows.person]
+
+    def is_first(self) -> Array:
+        """Which rows are a person's first."""
+        first = np.zeros(len(self), dtype=bool)
+        first[self.first_rows] = True
+        return first
+
+    def after_gap(self) -> Array:
+        """Which rows come after their person skipped a time."""
+        time = self.rows.time
+        return np.asarray(time - time[self.baseline_rows] >= self.cum(np.ones(len(self))))
+
+    def describe_row(self, row: int) -> str:
+        """A row as an error message names it."""
+        where = f"data row {self.layout.source_rows[row] + 1:,}"
+        if self.times.name is None:
+            return where
+        person = self.layout.ids[int(self.rows.person[row])]
+        return f"{where} (person {person}, time {self.times.names[self.rows.time[row]]})"
+
+
+def arrange(source_rows: Array, ids: pl.Series | None, visits: pl.Series | None, times: Times) -> tuple[Layout, Array | slice]:
+    """Order a partition's rows by time and then by person; also return that order."""
+    n = len(source_rows)
+    if ids is None or visits is None:
+        if ids is not None and ids.n_unique() < n:
+            repeated = ids.filter(ids.is_duplicated())
+            raise DataError(
+                f"`{ids.name}` repeats on at least {len(repeated):,} rows, for example {repeated[0]}. "
+                "Give time= for long data, or keep one row per person."
+            )
+        names = pl.Series("row", source_rows) if ids is None else ids
+        return Layout(source_rows, np.array([0, n]), np.arange(n), names), slice(None)
+
+    person, names = _number_people(ids)
+    time = times.codes(visits)
+    order = np.argsort(time.astype(np.uint16), kind="stable")
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(time, minlength=len(times)))])
+    if n < len(names) * len(times):
+        # With those who stay longest first, the people present at a time are usually one run.
+        ranking = np.argsort(-np.bincount(person), kind="stable")
+        person, names = np.argsort(ranking)[person], names.gather(ranking)
+    ordered, seen = person[order], np.full(len(names), -1)
+    skipped = np.zeros(len(names), dtype=bool)
+    for t in np.flatnonzero(np.diff(bounds)):
+        rows = slice(bounds[t], bounds[t + 1])
+        people = ordered[rows]
+        if (people[1:] <= people[:-1]).any():
+            by_person = np.argsort(people)
+            order[rows], ordered[rows] = order[rows][by_person], people[by_person]
+            if (people[1:] == people[:-1]).any():
+                raise _duplicate_error(ids, visits)
+        if n < len(names) * len(times):
+            before = seen[people]
+            skipped[people] |= (before >= 0) & (before < t - 1)
+            seen[people] = t
+    return Layout(source_rows[order], bounds, ordered.astype(np.int32), names, int(skipped.sum())), order
+
+
+def _number_people(ids: pl.Series) -> tuple[Array, pl.Series]:
+    """Number people from 0 in the order of their ids; also return those ids."""
+    if is_text(ids.dtype):
+        ids = ids.cast(pl.String)
+    if ids.is_sorted():
+        runs = ids.rle().struct.unnest()
+        return np.repeat(np.arange(runs.height), runs["len"].to_numpy()), runs["value"].alias(ids.name)
+    names = ids.unique().sort()
+    if is_text(ids.dtype):
+        return as_array(ids, tuple(names)), names
+    return ids.replace_strict(names, np.arange(len(names))).to_numpy(), names
+
+
+def _duplicate_error(ids: pl.Series, visits: pl.Series) -> DataError:
+    keys = pl.DataFrame({"id": ids, "time": visits})
+    repeated = keys.filter(keys.is_duplicated())
+    person, time = repeated.row(0)
+    return DataError(
+        f"At least {repeated.height:,} rows share their `{ids.name}` and `{visits.name}` with another row, for "
+        f"example person {person} at time {time}. Keep one row per person and time."
+    )

@@ -1,0 +1,206 @@
+"""Tables that people lay out by hand: delimited text and spreadsheets."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import zlib
+from collections.abc import Collection, Sequence
+from itertools import islice
+from pathlib import Path
+
+import polars as pl
+
+from counterpoise.data.sources import Source, fold, reading
+from counterpoise.errors import DataError, count
+
+SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe"}
+MAX_TEXT_BYTES = 4 << 30
+_HEADER_SEARCH = 100
+_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "."]
+
+
+class SheetSource(Source):
+    """Cells of text under a header. A column's type is settled from all its cells when it is used."""
+
+    in_memory = False
+
+    def __init__(
+        self, path: Path, header: Sequence[str], cells: pl.DataFrame, text: Collection[str], decimal: str | None
+    ) -> None:
+        self.path, self.names, self.text, self.decimal = path, [name.strip() for name in header], text, decimal
+        first = cells.to_series(0).fill_null("").str.strip_chars()
+        if (first == "").any():
+            cells = cells.filter(pl.any_horizontal(pl.all().str.strip_chars() != ""))
+        self.cells, self.n_rows = cells, cells.height
+        self.likely_decimal: str | None = "."
+
+    def read(self, names: Sequence[str]) -> pl.DataFrame:
+        cells = self.cells.select(self.select(names))
+        # Most columns are plain numbers, and Polars converts those side by side.
+        quick = cells.select(pl.all().cast(pl.Float64, strict=False))
+        return pl.DataFrame([self._typed(*pair) for pair in zip(cells, quick, strict=True)])
+
+    def _typed(self, cells: pl.Series, numbers: pl.Series) -> pl.Series:
+        if cells.name in self.text:
+            cells = cells.str.strip_chars()
+            return cells.set(cells == "", None)
+        if numbers.null_count() > cells.null_count() or self.likely_decimal != ".":
+            cells = cells.str.strip_chars()
+            cells = cells.set(cells.is_in(_MISSING).fill_null(False), None)
+            numbers = self._numbers(cells)
+        if numbers.null_count() > cells.null_count():
+            return cells  # labels; a stray one among numbers is reported where the column is used
+        whole = (numbers == numbers.round()).all() and (numbers.abs() < 2**53).all()
+        return numbers.cast(pl.Int64) if whole else numbers
+
+    def _numbers(self, cells: pl.Series) -> pl.Series:
+        """Read numbers under whichever decimal mark fits every cell."""
+        readings = {}
+        for mark, other in {".": ",", ",": "."}.items():
+            if self.decimal in (None, mark):
+                grouped = cells.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{other} \u00a0\u202f]\d{{3}})+([{mark}]\d*)?$")
+                plain = cells.str.replace_all(rf"[{other} \u00a0\u202f]", "").zip_with(grouped, cells)
+                plain = plain.set(plain.str.contains(other, literal=True).fill_null(False), None)
+                readings[mark] = plain.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+        fewest = min(reading.null_count() for reading in readings.values())
+        first, *others = (reading for reading in readings.values() if reading.null_count() == fewest)
+        if others and fewest == cells.null_count() and not first.equals(others[0]):
+            example = cells.filter(first != others[0])[0]
+            if "," not in example and self.likely_decimal == ".":
+                return first
+            mark = self._decimal_elsewhere()
+            if mark is None:
+                raise DataError(
+                    f"In {self.path}, {example!r} in column `{cells.name}` could hold a decimal mark or a "
+                    'thousands separator. Set decimal="." or decimal=",".'
+                )
+            return readings[mark]
+        return first
+
+    def _decimal_elsewhere(self) -> str | None:
+        """The decimal mark that the file's unambiguous numbers agree on."""
+        marks = [
+            mark
+            for mark in ".,"
+            if any(c.str.contains(rf"^\s*[+-]?(\d*[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+)\s*$").any() for c in self.cells)
+        ]
+        return marks[0] if len(marks) == 1 else None
+
+
+def _score(cells: Sequence[str | None], wanted: Collection[str]) -> tuple[int, int]:
+    """How well a row would serve as the header: the wanted names that it holds, or else its width."""
+    names = {fold(cell) for cell in cells if cell and cell.strip()}
+    found = len(names & set(map(fold, wanted)))
+    return found, 0 if found else len(names)
+
+
+def read_delimited(
+    path: Path,
+    wanted: Collection[str],
+    text: Collection[str],
+    separator: str | None,
+    decimal: str | None,
+    header_row: int | None,
+) -> Source:
+    """Read a CSV or TSV file. The header is the first row that holds the wanted columns."""
+    lines = io.StringIO(_decode(path), newline=None)
+    top = list(islice(lines, max(_HEADER_SEARCH, header_row or 0)))
+    with reading(path, [csv.Error]):
+        candidates = [
+            (next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark, row)
+            for row, line in enumerate(top)
+            for mark in ([separator] if separator else SEPARATORS)
+            if header_row in (None, row + 1)
+        ]
+    if not candidates:
+        raise DataError(f"{path} has no header row. Check the file and any header_row setting.")
+    header, mark, row = max(candidates, key=lambda candidate: _score(candidate[0], wanted))
+    body = "".join(top[row + 1 :]) + lines.read()
+    schema = {str(position): pl.String for position in range(len(header))}
+    try:
+        cells = pl.read_csv(body.encode(), has_header=False, separator=mark, schema=schema, raise_if_empty=False)
+        even = body.count(mark) == cells.height * (len(header) - 1) and '"' not in body
+    except pl.exceptions.PolarsError:
+        even = False
+    if not even:  # Polars pads a short line without saying so
+        cells = pl.DataFrame(_checked_rows(path, body, mark, len(header), row + 1), schema, orient="row")
+    source = SheetSource(path, header, cells, text, decimal)
+    source.likely_decimal = decimal or (None if mark == ";" else ".")
+    mark_used = decimal or (source.cells.height and SheetSource(path, header, cells.head(1000), text, None)._decimal_elsewhere())
+    source.notes = (
+        f"Read {count(source.n_rows, 'row')} from {path.name}: separator {SEPARATORS.get(mark, repr(mark))}, "
+        f"decimal {'comma' if mark_used == ',' else 'point'}, header on line {row + 1}.",
+    )
+    return source
+
+
+def _checked_rows(path: Path, body: str, mark: str, width: int, skipped: int) -> list[list[str]]:
+    reader = csv.reader(io.StringIO(body), delimiter=mark, skipinitialspace=True)
+    rows = []
+    with reading(path, [csv.Error]):
+        for cells in reader:
+            if not any(cell.strip() for cell in cells):
+                continue
+            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+                raise DataError(
+                    f"Line {reader.line_num + skipped:,} of {path} has {count(len(cells), 'cell')}, but the header "
+                    f"has {width}. The file may be cut off, or hold a footnote or an unquoted separator. "
+                    "Mend or remove that line."
+                )
+            rows.append(cells[:width])
+    return rows
+
+
+def _decode(path: Path) -> str:
+    import charset_normalizer
+
+    with reading(path, [EOFError, zlib.error]), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        pieces = list(islice(iter(lambda: file.read(1 << 26), b""), (MAX_TEXT_BYTES >> 26) + 1))
+    if sum(map(len, pieces)) > MAX_TEXT_BYTES:
+        raise DataError(f"{path} holds more than {MAX_TEXT_BYTES >> 30} GiB of text. Convert it to Parquet.")
+    best = charset_normalizer.from_bytes(
+        b"".join(pieces), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
+    ).best()
+    if best is None:
+        raise DataError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return str(best)
+
+
+def read_excel(
+    path: Path,
+    wanted: Collection[str],
+    text: Collection[str],
+    sheet: str | None,
+    decimal: str | None,
+    header_row: int | None,
+) -> Source:
+    """Read the one sheet of a workbook that holds the wanted columns."""
+    import fastexcel
+
+    with reading(path, [fastexcel.FastExcelError]):
+        book = fastexcel.read_excel(path)
+        headers = {}
+        for name in [sheet] if sheet else book.sheet_names:
+            top = book.load_sheet(name, header_row=None, skip_rows=0, n_rows=header_row or _HEADER_SEARCH, dtypes="string")
+            rows = [(_score(r, wanted), -i) for i, r in enumerate(top.to_polars().rows()) if header_row in (None, i + 1)]
+            if rows:
+                headers[name] = max(rows)
+        if not headers:
+            raise DataError(f"{path} has no header row. Check the file and any header_row setting.")
+        name = max(headers, key=lambda name: headers[name][0])
+        rivals = [other for other, (score, _) in headers.items() if score[0] and score == headers[name][0]]
+        if len(rivals) > 1:
+            raise DataError(f"Several sheets of {path} hold the study's columns: {rivals}. Choose one with sheet=.")
+        row = -headers[name][1]
+        whole = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string").to_polars()
+        # Reading a number as text rounds it, so take numeric cells from a numeric reading.
+        exact = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_polars()
+    cells = pl.DataFrame(
+        numbers.cast(pl.String).zip_with((numbers != numbers.round()).fill_null(False) & texts.cast(pl.Float64, strict=False).is_not_null(), texts)
+        for texts, numbers in zip(whole, exact, strict=True)
+    )
+    source = SheetSource(path, [cell or "" for cell in whole.row(row)], cells.slice(row + 1), text, decimal)
+    source.notes = (f"Read {count(source.n_rows, 'row')} from {path.name}: sheet {name!r}, header on row {row + 1}.",)
+    return source

@@ -1,0 +1,235 @@
+"""Who holds the partitions and who runs the map over them: the one seam for scale."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.partition import Partition, arrange
+from counterpoise.data.sources import Source
+from counterpoise.data.times import ONE_TIME, Times, learn_times
+from counterpoise.data.values import Levels, as_array, is_text, labels_seen, order_levels
+from counterpoise.entry import check_number
+from counterpoise.errors import DataError, count
+from counterpoise.result import Array
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+PARTITION_ROWS = 500_000
+STREAM_ABOVE_ROWS = 4_000_000
+_SPLIT_ABOVE_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class Local:
+    """Settings for work on this machine. The defaults suit every size of input.
+
+    Parameters
+    ----------
+    threads : int, optional
+        How many partitions to work on at once. By default, one for each core, up to 16.
+    temp_dir : str or path, optional
+        Where to make the private folder that holds a streamed cohort. By default, the system's
+        temporary folder (``TMPDIR``).
+    stream : bool, optional
+        Whether to keep the cohort on disk. By default, Parquet files and LazyFrames of more than
+        4 million rows are streamed.
+    partition_rows : int, optional
+        About how many rows a partition holds.
+
+    Examples
+    --------
+    >>> import counterpoise as cp
+    >>> visits = cp.simulate(200, seed=1)
+    >>> model = cp.fit("a ~ C(t) * l", visits, id="id", time="t", executor=cp.Local(threads=1))
+    """
+
+    threads: int | None = None
+    temp_dir: str | os.PathLike[str] | None = None
+    stream: bool | None = None
+    partition_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        for option in ("threads", "partition_rows"):
+            if getattr(self, option) is not None:
+                check_number(option, getattr(self, option), 1, 1e9, whole=True)
+
+    def run(self, task: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """Results in order, with few enough under way that memory stays bounded."""
+        threads = self.threads or default_threads()
+        if threads == 1 or (isinstance(items, Sequence) and len(items) == 1):
+            yield from map(task, items)
+            return
+        pending: deque[Future[U]] = deque()
+        try:
+            for item in items:
+                pending.append(_pool(threads, os.getpid()).submit(task, item))
+                if len(pending) > threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                if not future.cancel():
+                    future.exception()  # wait, so that nothing writes after a clean-up
+
+
+def default_threads() -> int:
+    """The cores that this process may use."""
+    return min(pl.thread_pool_size(), 16)
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="counterpoise")  # a forked process needs its own
+
+
+def partition_count(n_rows: int, partition_rows: int | None) -> int:
+    """How many partitions to make: enough for the cores, each large enough to keep BLAS busy."""
+    if partition_rows is not None:
+        return -(-n_rows // partition_rows)
+    if n_rows < _SPLIT_ABOVE_ROWS:
+        return 1
+    cores = max(2, min(default_threads(), n_rows // 125_000))
+    return cores * -(-n_rows // (cores * PARTITION_ROWS))
+
+
+def assign(ids: pl.Series, n_partitions: int) -> Array:
+    """Each row's partition, from its id alone."""
+    return (hash_ids(ids) % np.uint64(n_partitions)).astype(np.uint16 if n_partitions < 2**16 else np.uint32)
+
+
+def hash_ids(ids: pl.Series) -> Array:
+    """A well-mixed number for each id, the same whether a whole number is stored as text or not."""
+    if is_text(ids.dtype):
+        ids = ids.cast(pl.String)
+        whole = ids.cast(pl.Int64, strict=False)
+        spelt_plainly = (whole.cast(pl.String) == ids).fill_null(False)
+        return np.where(spelt_plainly.to_numpy(), mix(whole.fill_null(0).to_numpy()), ids.hash(0).to_numpy())
+    values = ids.to_physical().to_numpy()
+    whole_numbers = values.dtype.kind in "iu" or (values.dtype.kind == "f" and (values == np.round(values)).all())
+    if values.dtype.kind == "f" and not whole_numbers:
+        return np.where(values == np.round(values), mix(values.astype(np.int64)), ids.hash(0).to_numpy())
+    return mix(values.astype(np.int64)) if whole_numbers else ids.hash(0).to_numpy()
+
+
+def mix(numbers: Array) -> Array:
+    """Scramble 64-bit integers (the SplitMix64 finaliser)."""
+    z = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(z ^ (z >> np.uint64(31)))
+
+
+def check_keys(keys: pl.DataFrame, first_row: int = 0) -> None:
+    """Refuse a missing id or time."""
+    for column in keys:
+        if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Time):
+            raise DataError(f"Column `{column.name}` has the type {column.dtype}. Use numbers, text or dates.")
+        if column.null_count() or (column.dtype.is_float() and not column.is_finite().all()):
+            absent = ~column.is_finite().fill_null(False) if column.dtype.is_float() else column.is_null()
+            raise DataError(
+                f"`{column.name}` is missing on {count(absent.sum(), 'row')}, for example data row "
+                f"{first_row + absent.arg_true()[0] + 1:,}. Fill it in, or remove those rows."
+            )
+
+
+def checksum(frame: pl.DataFrame, first_row: int = 0) -> int:
+    """A number that changes if any value or the order of the rows does."""
+    rows = mix(np.arange(first_row, first_row + frame.height)) | np.uint64(1)
+    return sum(int((hash_ids(c) if not c.null_count() else c.hash(0).to_numpy()) @ rows) for c in frame) % 2**64
+
+
+class Store:
+    """The partitions of one cohort."""
+
+    times: Times
+    n_partitions: int
+
+    def __init__(self, source: Source, id: str | None, time: str | None) -> None:
+        self.source, self.id, self.time = source, id, time
+        self.keys = [name for name in (id, time) if name is not None]
+        self.levels: dict[str, Levels] = {}
+        self.loaded: list[str] = []
+
+    def load(self, names: Sequence[str]) -> None:
+        """Make more columns available to the partitions."""
+        raise NotImplementedError
+
+    def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
+        """Run a task on each partition, and yield the results in order."""
+        raise NotImplementedError
+
+
+class MemoryStore(Store):
+    """Partitions that index into the caller's columns, mapped over by threads."""
+
+    def __init__(self, source: Source, id: str | None, time: str | None, names: Sequence[str], settings: Local) -> None:
+        super().__init__(source, id, time)
+        self.settings = settings
+        self.arrays: dict[str, Array] = {}
+        self._anchors = self.keys or list(names)
+        self._anchor = source.read(self._anchors)
+        keys = self._anchor if self.keys else pl.DataFrame()
+        check_keys(keys)
+        self.times = learn_times(keys[time].unique()) if time else ONE_TIME
+        groups = self._split(keys[id] if id else None, partition_count(source.n_rows, settings.partition_rows))
+        self.partitions = list(settings.run(partial(self._partition, keys), groups))
+        self.n_partitions = len(self.partitions)
+        self.load(names)
+
+    def _split(self, ids: pl.Series | None, wanted: int) -> list[Array | slice]:
+        n = self.source.n_rows
+        cuts = np.linspace(0, n, wanted + 1).astype(int)
+        if ids is not None and wanted > 1:
+            if ids.dtype in (pl.Categorical, pl.Enum) or not ids.is_sorted():
+                assigned = assign(ids, wanted)
+                sizes = np.bincount(assigned, minlength=wanted)
+                groups = np.split(np.argsort(assigned, kind="stable"), np.cumsum(sizes)[:-1])
+                return [group for group in groups if len(group)]
+            cuts[:-1] = ids.search_sorted(ids.gather(cuts[:-1]), side="left").to_numpy()
+        return [slice(int(a), int(b)) for a, b in zip(cuts[:-1], cuts[1:], strict=False) if b > a]
+
+    def _partition(self, keys: pl.DataFrame, rows: Array | slice) -> Partition:
+        positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        ids, visits = (keys[name][rows] if name else None for name in (self.id, self.time))
+        layout, order = arrange(positions, ids, visits, self.times)
+        index = rows if isinstance(order, slice) else layout.source_rows
+        return Partition(layout, self.times, self.levels, partial(_gather, self.arrays, index))
+
+    def load(self, names: Sequence[str]) -> None:
+        # A lazy query may return its rows in another order each time that it runs.
+        recheck = self._anchors if self.source.may_reorder else []
+        frame = self.source.read(list(dict.fromkeys([*recheck, *names])))
+        if frame.height != self.source.n_rows or (recheck and not frame[recheck].equals(self._anchor)):
+            raise unstable_source()
+        for name in names:
+            column = frame[name]
+            if is_text(column.dtype):
+                self.levels[name] = order_levels(labels_seen(column), column.dtype)
+            self.arrays[name] = as_array(column, self.levels.get(name))
+            self.loaded.append(name)
+
+    def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
+        return self.settings.run(task, [self.partitions[index] for index in partitions])
+
+
+def _gather(arrays: dict[str, Array], rows: Array | slice, name: str) -> Any:
+    return arrays[name][rows]
+
+
+def unstable_source() -> DataError:
+    """The error for input that differs between two readings."""
+    return DataError(
+        "The data gave different rows, or another row order, when it was read again. Sort the LazyFrame, "
+        "pass maintain_order to its joins, or write it to Parquet first."
+    )

@@ -1,0 +1,1 @@
+"""Marginal structural models and the effects that they imply."""

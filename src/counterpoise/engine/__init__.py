@@ -1,0 +1,1 @@
+"""Fit generalised linear models from per-time sums."""

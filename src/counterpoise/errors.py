@@ -1,0 +1,71 @@
+"""The errors and warnings that Counterpoise raises, and the wording they share."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Collection, Iterable
+from inspect import currentframe
+
+
+class CounterpoiseError(Exception):
+    """Root of every error. The message names the cause and the remedy."""
+
+
+class DataError(CounterpoiseError):
+    """The table or file cannot be used as it is."""
+
+
+class FormulaError(CounterpoiseError):
+    """A formula is malformed, or asks for something outside the formula language."""
+
+
+class OptionError(CounterpoiseError):
+    """An option is unknown, or does not apply here."""
+
+
+class FitError(CounterpoiseError):
+    """A model has no finite, unique fit."""
+
+
+class DesignError(CounterpoiseError):
+    """The analysis would run, but its estimate would be biased."""
+
+
+class CounterpoiseWarning(UserWarning):
+    """Root of every warning."""
+
+
+def warn(message: str) -> None:
+    """Issue a warning that points at the user's own line."""
+    frame, level = currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("counterpoise."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CounterpoiseWarning, stacklevel=level)
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known spelling or, failing that, the choices."""
+    spellings = {name.casefold(): name for name in known}
+    near = difflib.get_close_matches(str(word).casefold()[:100], spellings, n=1)
+    if near:
+        return f"Did you mean `{spellings[near[0]]}`?"
+    return f"Choose from {listing((f'`{name}`' for name in spellings.values()), most=15)}."
+
+
+def check_choice(option: str, value: object, choices: Collection[str]) -> None:
+    """Refuse an option's value unless it is one of the choices."""
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{option}={value!r} is not known. {suggest(value, choices)}")
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """Join the first few items with commas and count the rest."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def count(n: float, noun: str, plural: str | None = None) -> str:
+    """`1 row`, `2 rows`."""
+    return f"{int(n):,} {noun if n == 1 else plural or noun + 's'}"

@@ -1,0 +1,1 @@
+"""Parse formulas and turn them into a time part times a predictor part."""

@@ -1,0 +1,1 @@
+"""Treatment and censoring models."""

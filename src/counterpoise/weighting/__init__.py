@@ -1,0 +1,1 @@
+"""Turn treatment and censoring models into weights."""
