@@ -20,7 +20,13 @@ from counterpoise.errors import DataError, OptionError, check_choice, count
 _PARQUET = (".parquet", ".pq", ".parq")
 _ARROW = (".arrow", ".feather", ".ipc")
 _EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_STATISTICAL = {".dta": "read_dta", ".sas7bdat": "read_sas7bdat", ".xpt": "read_xport", ".sav": "read_sav", ".zsav": "read_sav"}
+_STATISTICAL = {
+    ".dta": "read_dta",
+    ".sas7bdat": "read_sas7bdat",
+    ".xpt": "read_xport",
+    ".sav": "read_sav",
+    ".zsav": "read_sav",
+}
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,9 @@ def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -
     paths = data_paths(file.path)
     path, suffix = paths[0], paths[0].suffix.lower()
     if len(paths) > 1 and any(p.suffix.lower() not in _PARQUET for p in paths):
-        raise DataError(f"{file.path} matches {len(paths)} files, and only Parquet files are combined. Name one.")
+        raise DataError(
+            f"{file.path} matches {len(paths)} files, and only Parquet files are combined. Name one."
+        )
     typed = suffix in (*_PARQUET, *_ARROW, *_STATISTICAL)
     usable = () if typed else ("decimal", "header_row", "sheet" if suffix in _EXCEL else "separator")
     for option in ("separator", "decimal", "header_row", "sheet"):
@@ -112,19 +120,21 @@ def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -
             raise OptionError(f"{option}= does not apply to {path.name}. Leave it out.")
     if suffix in _PARQUET:
         root = Path(file.path).expanduser()
-        source: Source = ParquetSource(paths, root if root.is_dir() else Path(os.path.commonpath([p.parent for p in paths])))
+        source: Source = ParquetSource(
+            paths, root if root.is_dir() else Path(os.path.commonpath([p.parent for p in paths]))
+        )
     elif suffix in _ARROW:
         with reading(path):
             source = PolarsSource(pl.read_ipc(path.read_bytes()))
     elif suffix in _STATISTICAL:
         source = _read_statistical(path, _STATISTICAL[suffix])
     elif suffix in _EXCEL:
-        return read_excel(path, wanted, text, file.sheet, file.decimal, file.header_row)
+        source = read_excel(path, wanted, text, file.sheet, file.decimal, file.header_row)
     else:
-        return read_delimited(path, wanted, text, file.separator, file.decimal, file.header_row)
-    source.in_memory = False
+        source = read_delimited(path, wanted, text, file.separator, file.decimal, file.header_row)
+    source.in_memory, source.paths = False, [path.resolve() for path in paths]
     origin = path.name if len(paths) == 1 else count(len(paths), "file")
-    source.notes = (f"Read {count(source.n_rows, 'row')} from {origin}.", *source.notes)
+    source.notes = source.notes or (f"Read {count(source.n_rows, 'row')} from {origin}.",)
     return source
 
 

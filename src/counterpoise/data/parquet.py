@@ -17,6 +17,7 @@ class ParquetSource(Source):
     """Parquet files read as one table, in the order of their names."""
 
     in_memory = False
+    streams = True
 
     def __init__(self, paths: Sequence[Path], root: Path | None = None) -> None:
         self.paths = [path.resolve() for path in paths]
@@ -34,9 +35,9 @@ class ParquetSource(Source):
         self.n_rows = sum(self.lengths)
 
     def read(self, names: Sequence[str]) -> pl.DataFrame:
-        return pl.concat([batch() for batch in self.batches(names, self.n_rows, remote=False)])
+        return pl.concat([batch() for batch, _ in self.batches(names, self.n_rows, remote=False)])
 
-    def batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[Batch]:
+    def batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[tuple[Batch, int]]:
         types = {name: self._common_type(self.find(name)) for name in names}
         for path, stamp, scan, schema, length in zip(
             self.paths, self.stamps, self.scans, self.schemas, self.lengths, strict=True
@@ -45,14 +46,19 @@ class ParquetSource(Source):
                 raise DataError(f"{path} changed after the analysis began. Fit the models again.")
             columns = [pl.nth(schema.names().index(self.find(n))).cast(t).alias(n) for n, t in types.items()]
             for start in range(0, length, size):
-                yield partial(collect, scan.slice(start, size).select(columns), str(path))
+                yield (
+                    partial(collect, scan.slice(start, size).select(columns), str(path)),
+                    min(size, length - start),
+                )
 
     def _common_type(self, name: str) -> pl.DataType:
         """One type for a column in every file. Whole numbers in one and decimals in another agree."""
         kinds: dict[pl.DataType, Path] = {}
         for path, schema, length in zip(self.paths, self.schemas, self.lengths, strict=True):
             if length and name not in schema:
-                raise DataError(f"{path} has no column `{name}`, but other files do. Give all files one schema.")
+                raise DataError(
+                    f"{path} has no column `{name}`, but other files do. Give all files one schema."
+                )
             if length and schema[name] != pl.Null:
                 kinds.setdefault(schema[name], path)
         if len(kinds) <= 1:

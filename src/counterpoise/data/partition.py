@@ -55,11 +55,15 @@ class Rows:
         steps = []
         for time in np.flatnonzero(np.diff(self.bounds)).tolist():
             rows = slice(int(self.bounds[time]), int(self.bounds[time + 1]))
-            people = self.person[rows]
-            first, last = int(people[0]), int(people[-1])
-            # People rise within a time, so equal counts mean a run, which NumPy reads without copying.
-            steps.append(Step(time, rows, slice(first, last + 1) if last - first + 1 == len(people) else people))
+            steps.append(Step(time, rows, self.people(rows)))
         return steps
+
+    def people(self, rows: slice) -> Array | slice:
+        """Whose rows these are, for rows that share a time."""
+        people = self.person[rows]
+        first, last = int(people[0]), int(people[-1])
+        # People rise within a time, so equal counts mean a run, which NumPy reads without copying.
+        return slice(first, last + 1) if last - first + 1 == len(people) else people
 
     @property
     def time(self) -> Array:
@@ -73,6 +77,10 @@ class Rows:
         chosen = np.flatnonzero(keep)
         index = chosen if isinstance(self.index, slice) else self.index[chosen]
         return Rows(index, np.searchsorted(chosen, self.bounds), self.person[chosen])
+
+    def positions(self, rows: slice) -> Array | slice:
+        """Where some of these rows are in the partition."""
+        return rows if isinstance(self.index, slice) else self.index[rows]
 
     def sum_by_time(self, values: Array) -> Array:
         """Add up the last axis of `values` within each time."""
@@ -96,9 +104,6 @@ class Partition:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Partition, (self.layout, self.times, self.levels, self.fetch)
-
     def column(self, name: str) -> Values:
         """A column in this partition's row order: Float64, or labels."""
         if name == self.times.name:
@@ -112,6 +117,10 @@ class Partition:
         if key not in memo:
             memo[key] = compute()
         return cast(T, memo[key])
+
+    def holds(self, owner: object, key: Hashable) -> bool:
+        """Whether a value is remembered already."""
+        return key in self._memo.get(owner, ())
 
     def spread(self, rows: Rows, values: Array, fill: float = 0.0) -> Array:
         """Values on some rows, laid out on all of them."""
@@ -166,6 +175,11 @@ class Partition:
         time = self.rows.time
         return np.asarray(time - time[self.baseline_rows] >= self.cum(np.ones(len(self))))
 
+    def is_last(self, kept: Array | None = None) -> Array:
+        """Which rows are a person's last, or the last of those kept."""
+        kept = np.ones(len(self), dtype=bool) if kept is None else kept
+        return np.asarray(kept & (self.cum(kept) == self.sum_by_person(self.rows, kept)[self.rows.person]))
+
     def describe_row(self, row: int) -> str:
         """A row as an error message names it."""
         where = f"data row {self.layout.source_rows[row] + 1:,}"
@@ -175,10 +189,22 @@ class Partition:
         return f"{where} (person {person}, time {self.times.names[self.rows.time[row]]})"
 
 
-def arrange(source_rows: Array, ids: pl.Series | None, visits: pl.Series | None, times: Times) -> tuple[Layout, Array | slice]:
+def made_up(
+    times: Times, sizes: Array, levels: Mapping[str, Levels], fetch: Callable[[str], Array]
+) -> Partition:
+    """A partition of hypothetical rows: the first `sizes[t]` people appear at time t."""
+    person = np.concatenate([np.arange(size) for size in sizes])
+    bounds = np.concatenate([[0], np.cumsum(sizes)])
+    layout = Layout(np.arange(len(person)), bounds, person, pl.Series(np.arange(sizes.max())))
+    return Partition(layout, times, levels, fetch)
+
+
+def arrange(
+    source_rows: Array, ids: pl.Series | None, visits: pl.Series | None, times: Times
+) -> tuple[Layout, Array | slice]:
     """Order a partition's rows by time and then by person; also return that order."""
     n = len(source_rows)
-    if ids is None or visits is None:
+    if visits is None:
         if ids is not None and ids.n_unique() < n:
             repeated = ids.filter(ids.is_duplicated())
             raise DataError(
@@ -188,6 +214,7 @@ def arrange(source_rows: Array, ids: pl.Series | None, visits: pl.Series | None,
         names = pl.Series("row", source_rows) if ids is None else ids
         return Layout(source_rows, np.array([0, n]), np.arange(n), names), slice(None)
 
+    ids = pl.Series("row", source_rows) if ids is None else ids
     person, names = _number_people(ids)
     time = times.codes(visits)
     order = np.argsort(time.astype(np.uint16), kind="stable")

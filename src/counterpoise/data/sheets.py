@@ -27,9 +27,19 @@ class SheetSource(Source):
     in_memory = False
 
     def __init__(
-        self, path: Path, header: Sequence[str], cells: pl.DataFrame, text: Collection[str], decimal: str | None
+        self,
+        path: Path,
+        header: Sequence[str],
+        cells: pl.DataFrame,
+        text: Collection[str],
+        decimal: str | None,
     ) -> None:
-        self.path, self.names, self.text, self.decimal = path, [name.strip() for name in header], text, decimal
+        self.path, self.names, self.text, self.decimal = (
+            path,
+            [name.strip() for name in header],
+            text,
+            decimal,
+        )
         first = cells.to_series(0).fill_null("").str.strip_chars()
         if (first == "").any():
             cells = cells.filter(pl.any_horizontal(pl.all().str.strip_chars() != ""))
@@ -60,7 +70,9 @@ class SheetSource(Source):
         readings = {}
         for mark, other in {".": ",", ",": "."}.items():
             if self.decimal in (None, mark):
-                grouped = cells.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{other} \u00a0\u202f]\d{{3}})+([{mark}]\d*)?$")
+                grouped = cells.str.contains(
+                    rf"^[+-]?[1-9]\d{{0,2}}([{other} \u00a0\u202f]\d{{3}})+([{mark}]\d*)?$"
+                )
                 plain = cells.str.replace_all(rf"[{other} \u00a0\u202f]", "").zip_with(grouped, cells)
                 plain = plain.set(plain.str.contains(other, literal=True).fill_null(False), None)
                 readings[mark] = plain.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
@@ -84,7 +96,10 @@ class SheetSource(Source):
         marks = [
             mark
             for mark in ".,"
-            if any(c.str.contains(rf"^\s*[+-]?(\d*[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+)\s*$").any() for c in self.cells)
+            if any(
+                c.str.contains(rf"^\s*[+-]?(\d*[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+)\s*$").any()
+                for c in self.cells
+            )
         ]
         return marks[0] if len(marks) == 1 else None
 
@@ -120,7 +135,9 @@ def read_delimited(
     body = "".join(top[row + 1 :]) + lines.read()
     schema = {str(position): pl.String for position in range(len(header))}
     try:
-        cells = pl.read_csv(body.encode(), has_header=False, separator=mark, schema=schema, raise_if_empty=False)
+        cells = pl.read_csv(
+            body.encode(), has_header=False, separator=mark, schema=schema, raise_if_empty=False
+        )
         even = body.count(mark) == cells.height * (len(header) - 1) and '"' not in body
     except pl.exceptions.PolarsError:
         even = False
@@ -128,7 +145,9 @@ def read_delimited(
         cells = pl.DataFrame(_checked_rows(path, body, mark, len(header), row + 1), schema, orient="row")
     source = SheetSource(path, header, cells, text, decimal)
     source.likely_decimal = decimal or (None if mark == ";" else ".")
-    mark_used = decimal or (source.cells.height and SheetSource(path, header, cells.head(1000), text, None)._decimal_elsewhere())
+    mark_used = decimal or (
+        source.cells.height and SheetSource(path, header, cells.head(1000), text, None)._decimal_elsewhere()
+    )
     source.notes = (
         f"Read {count(source.n_rows, 'row')} from {path.name}: separator {SEPARATORS.get(mark, repr(mark))}, "
         f"decimal {'comma' if mark_used == ',' else 'point'}, header on line {row + 1}.",
@@ -156,7 +175,10 @@ def _checked_rows(path: Path, body: str, mark: str, width: int, skipped: int) ->
 def _decode(path: Path) -> str:
     import charset_normalizer
 
-    with reading(path, [EOFError, zlib.error]), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+    with (
+        reading(path, [EOFError, zlib.error]),
+        (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file,
+    ):
         pieces = list(islice(iter(lambda: file.read(1 << 26), b""), (MAX_TEXT_BYTES >> 26) + 1))
     if sum(map(len, pieces)) > MAX_TEXT_BYTES:
         raise DataError(f"{path} holds more than {MAX_TEXT_BYTES >> 30} GiB of text. Convert it to Parquet.")
@@ -183,8 +205,14 @@ def read_excel(
         book = fastexcel.read_excel(path)
         headers = {}
         for name in [sheet] if sheet else book.sheet_names:
-            top = book.load_sheet(name, header_row=None, skip_rows=0, n_rows=header_row or _HEADER_SEARCH, dtypes="string")
-            rows = [(_score(r, wanted), -i) for i, r in enumerate(top.to_polars().rows()) if header_row in (None, i + 1)]
+            top = book.load_sheet(
+                name, header_row=None, skip_rows=0, n_rows=header_row or _HEADER_SEARCH, dtypes="string"
+            )
+            rows = [
+                (_score(r, wanted), -i)
+                for i, r in enumerate(top.to_polars().rows())
+                if header_row in (None, i + 1)
+            ]
             if rows:
                 headers[name] = max(rows)
         if not headers:
@@ -192,15 +220,23 @@ def read_excel(
         name = max(headers, key=lambda name: headers[name][0])
         rivals = [other for other, (score, _) in headers.items() if score[0] and score == headers[name][0]]
         if len(rivals) > 1:
-            raise DataError(f"Several sheets of {path} hold the study's columns: {rivals}. Choose one with sheet=.")
+            raise DataError(
+                f"Several sheets of {path} hold the study's columns: {rivals}. Choose one with sheet=."
+            )
         row = -headers[name][1]
         whole = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string").to_polars()
         # Reading a number as text rounds it, so take numeric cells from a numeric reading.
         exact = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_polars()
     cells = pl.DataFrame(
-        numbers.cast(pl.String).zip_with((numbers != numbers.round()).fill_null(False) & texts.cast(pl.Float64, strict=False).is_not_null(), texts)
+        numbers.cast(pl.String).zip_with(
+            (numbers != numbers.round()).fill_null(False)
+            & texts.cast(pl.Float64, strict=False).is_not_null(),
+            texts,
+        )
         for texts, numbers in zip(whole, exact, strict=True)
     )
     source = SheetSource(path, [cell or "" for cell in whole.row(row)], cells.slice(row + 1), text, decimal)
-    source.notes = (f"Read {count(source.n_rows, 'row')} from {path.name}: sheet {name!r}, header on row {row + 1}.",)
+    source.notes = (
+        f"Read {count(source.n_rows, 'row')} from {path.name}: sheet {name!r}, header on row {row + 1}.",
+    )
     return source

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,18 +23,20 @@ class Source:
     names: Sequence[str] = ()
     n_rows: int = 0
     in_memory = True
+    streams = False  # whether it can be read piece by piece
     may_reorder = False
     notes: tuple[str, ...] = ()
+    paths: Sequence[Path] = ()
     value_labels: Mapping[str, Mapping[Any, str]] = {}  # from Stata and SPSS, for display
 
     def read(self, names: Sequence[str]) -> pl.DataFrame:
         """The named columns, whole."""
         raise NotImplementedError
 
-    def batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[Batch]:
-        """Calls that each read the next rows; `remote` ones can be sent to another machine."""
+    def batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[tuple[Batch, int]]:
+        """Calls that each read the next rows, and how many; `remote` ones can be sent to another machine."""
         for piece in self.read(names).iter_slices(size):
-            yield partial(pl.DataFrame, piece)
+            yield partial(pl.DataFrame, piece), piece.height
 
     def find(self, name: str) -> str:
         """The source's own spelling of a column."""
@@ -78,7 +81,9 @@ class PandasSource(Source):
 
     def read(self, names: Sequence[str]) -> pl.DataFrame:
         labels = [self.frame.columns[list(self.names).index(self.find(name))] for name in names]
-        return pl.DataFrame([_from_pandas(self.frame[c]).alias(n) for n, c in zip(names, labels, strict=True)])
+        return pl.DataFrame(
+            [_from_pandas(self.frame[c]).alias(n) for n, c in zip(names, labels, strict=True)]
+        )
 
 
 def _from_pandas(column: Any) -> pl.Series:
@@ -99,10 +104,14 @@ def _from_pandas(column: Any) -> pl.Series:
         try:
             codes, uniques = column.factorize()
         except TypeError:
-            raise DataError(f"Column `{column.name}` holds lists or objects. Give one value a cell.") from None
+            raise DataError(
+                f"Column `{column.name}` holds lists or objects. Give one value a cell."
+            ) from None
         levels = [level.item() if isinstance(level, np.generic) else level for level in uniques]
         kinds = {type(level) for level in levels}
-        plain = kinds <= {int, float} or (len(kinds) == 1 and kinds.pop().__module__ in ("builtins", "datetime", "decimal"))
+        plain = kinds <= {int, float} or (
+            len(kinds) == 1 and kinds.pop().__module__ in ("builtins", "datetime", "decimal")
+        )
         distinct = pl.Series(levels if plain else [show(level) for level in levels], strict=False)
     return distinct.extend_constant(None, 1).gather(np.where(codes < 0, len(distinct), codes.astype(np.intp)))
 
@@ -111,7 +120,7 @@ class LazySource(Source):
     """A Polars LazyFrame."""
 
     in_memory = False
-    may_reorder = True
+    streams = may_reorder = True
 
     def __init__(self, frame: pl.LazyFrame) -> None:
         self.frame = frame
@@ -122,15 +131,18 @@ class LazySource(Source):
     def read(self, names: Sequence[str]) -> pl.DataFrame:
         return collect(self.frame.select(self.select(names)), "the LazyFrame")
 
-    def batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[Batch]:
+    def batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[tuple[Batch, int]]:
         query = self.frame.select(self.select(names))
         if remote:
             for start in range(0, self.n_rows, size):
-                yield partial(collect, query.slice(start, size), "the LazyFrame")
+                yield (
+                    partial(collect, query.slice(start, size), "the LazyFrame"),
+                    min(size, self.n_rows - start),
+                )
             return
         with reading("the LazyFrame"):
             for piece in query.collect_batches(chunk_size=size):
-                yield partial(pl.DataFrame, piece)
+                yield partial(pl.DataFrame, piece), piece.height
 
 
 class JoinedSource(Source):

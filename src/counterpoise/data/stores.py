@@ -16,7 +16,7 @@ import polars as pl
 from counterpoise.data.partition import Partition, arrange
 from counterpoise.data.sources import Source
 from counterpoise.data.times import ONE_TIME, Times, learn_times
-from counterpoise.data.values import Levels, as_array, is_text, labels_seen, order_levels
+from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, count
 from counterpoise.result import Array
@@ -116,7 +116,9 @@ def hash_ids(ids: pl.Series) -> Array:
         spelt_plainly = (whole.cast(pl.String) == ids).fill_null(False)
         return np.where(spelt_plainly.to_numpy(), mix(whole.fill_null(0).to_numpy()), ids.hash(0).to_numpy())
     values = ids.to_physical().to_numpy()
-    whole_numbers = values.dtype.kind in "iu" or (values.dtype.kind == "f" and (values == np.round(values)).all())
+    whole_numbers = values.dtype.kind in "iu" or (
+        values.dtype.kind == "f" and (values == np.round(values)).all()
+    )
     if values.dtype.kind == "f" and not whole_numbers:
         return np.where(values == np.round(values), mix(values.astype(np.int64)), ids.hash(0).to_numpy())
     return mix(values.astype(np.int64)) if whole_numbers else ids.hash(0).to_numpy()
@@ -134,7 +136,9 @@ def check_keys(keys: pl.DataFrame, first_row: int = 0) -> None:
     """Refuse a missing id or time."""
     for column in keys:
         if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Time):
-            raise DataError(f"Column `{column.name}` has the type {column.dtype}. Use numbers, text or dates.")
+            raise DataError(
+                f"Column `{column.name}` has the type {column.dtype}. Use numbers, text or dates."
+            )
         if column.null_count() or (column.dtype.is_float() and not column.is_finite().all()):
             absent = ~column.is_finite().fill_null(False) if column.dtype.is_float() else column.is_null()
             raise DataError(
@@ -146,7 +150,9 @@ def check_keys(keys: pl.DataFrame, first_row: int = 0) -> None:
 def checksum(frame: pl.DataFrame, first_row: int = 0) -> int:
     """A number that changes if any value or the order of the rows does."""
     rows = mix(np.arange(first_row, first_row + frame.height)) | np.uint64(1)
-    return sum(int((hash_ids(c) if not c.null_count() else c.hash(0).to_numpy()) @ rows) for c in frame) % 2**64
+    return (
+        sum(int((hash_ids(c) if not c.null_count() else c.hash(0).to_numpy()) @ rows) for c in frame) % 2**64
+    )
 
 
 class Store:
@@ -160,6 +166,14 @@ class Store:
         self.keys = [name for name in (id, time) if name is not None]
         self.levels: dict[str, Levels] = {}
         self.loaded: list[str] = []
+        self.complete: set[str] = set(self.keys)  # columns with nothing missing
+
+    def settle_times(self, distinct: pl.Series | None, imposed: Times | None) -> None:
+        """Learn the times, or check that they are among those of another cohort."""
+        self.times = imposed or (ONE_TIME if distinct is None else learn_times(distinct))
+        if imposed is not None and distinct is not None:
+            for label in distinct:
+                imposed.position(label)
 
     def load(self, names: Sequence[str]) -> None:
         """Make more columns available to the partitions."""
@@ -173,7 +187,15 @@ class Store:
 class MemoryStore(Store):
     """Partitions that index into the caller's columns, mapped over by threads."""
 
-    def __init__(self, source: Source, id: str | None, time: str | None, names: Sequence[str], settings: Local) -> None:
+    def __init__(
+        self,
+        source: Source,
+        id: str | None,
+        time: str | None,
+        times: Times | None,
+        names: Sequence[str],
+        settings: Local,
+    ) -> None:
         super().__init__(source, id, time)
         self.settings = settings
         self.arrays: dict[str, Array] = {}
@@ -181,8 +203,10 @@ class MemoryStore(Store):
         self._anchor = source.read(self._anchors)
         keys = self._anchor if self.keys else pl.DataFrame()
         check_keys(keys)
-        self.times = learn_times(keys[time].unique()) if time else ONE_TIME
-        groups = self._split(keys[id] if id else None, partition_count(source.n_rows, settings.partition_rows))
+        self.settle_times(keys[time].unique() if time else None, times)
+        groups = self._split(
+            keys[id] if id else None, partition_count(source.n_rows, settings.partition_rows)
+        )
         self.partitions = list(settings.run(partial(self._partition, keys), groups))
         self.n_partitions = len(self.partitions)
         self.load(names)
@@ -210,7 +234,9 @@ class MemoryStore(Store):
         # A lazy query may return its rows in another order each time that it runs.
         recheck = self._anchors if self.source.may_reorder else []
         frame = self.source.read(list(dict.fromkeys([*recheck, *names])))
-        if frame.height != self.source.n_rows or (recheck and not frame[recheck].equals(self._anchor)):
+        if (frame.width and frame.height != self.source.n_rows) or (
+            recheck and not frame[recheck].equals(self._anchor)
+        ):
             raise unstable_source()
         for name in names:
             column = frame[name]
@@ -218,6 +244,12 @@ class MemoryStore(Store):
                 self.levels[name] = order_levels(labels_seen(column), column.dtype)
             self.arrays[name] = as_array(column, self.levels.get(name))
             self.loaded.append(name)
+        checked = (
+            self.settings.run(is_complete, [frame[name] for name in names])
+            if frame.height > _SPLIT_ABOVE_ROWS
+            else (is_complete(frame[name]) for name in names)
+        )
+        self.complete |= {name for name, whole in zip(names, checked, strict=True) if whole}
 
     def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
         return self.settings.run(task, [self.partitions[index] for index in partitions])

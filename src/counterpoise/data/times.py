@@ -16,7 +16,15 @@ from counterpoise.result import Array
 
 MAX_TIMES = 10_000
 _DAY_OR_MONTH_FIRST = ("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y")
-_UNAMBIGUOUS = ("%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S", "%d%b%Y", "%d-%b-%Y", "%d %b %Y")
+_UNAMBIGUOUS = (
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y-%m-%d %H:%M:%S",
+    "%Y-%m-%dT%H:%M:%S",
+    "%d%b%Y",
+    "%d-%b-%Y",
+    "%d %b %Y",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +43,21 @@ class Times:
         """Each time as text."""
         return [show(label) for label in self.labels]
 
+    @property
+    def is_numeric(self) -> bool:
+        """Whether a formula can use the time as a number."""
+        return not isinstance(self.values, Labels)
+
+    @property
+    def numbers(self) -> Array:
+        """The times as numbers, or else their positions."""
+        return self.values.codes.astype(float) if isinstance(self.values, Labels) else self.values
+
     def codes(self, column: pl.Series) -> Array:
         """Each row's position among the times."""
-        if is_text(column.dtype):
+        if is_text(self.labels.dtype):
             return as_array(column, tuple(self.labels))
+        column = column.cast(self.labels.dtype)
         known, seen = self.labels.to_physical().to_numpy(), column.to_physical().to_numpy()
         if known.dtype.kind in "iu" and int(known[-1]) - int(known[0]) == len(known) - 1:
             return seen.astype(np.int64, copy=False) - int(known[0])

@@ -48,6 +48,11 @@ def is_missing(values: Values) -> Array:
     return values.codes < 0 if isinstance(values, Labels) else ~np.isfinite(values)
 
 
+def is_complete(series: pl.Series) -> bool:
+    """Whether a column is free of null, NaN and infinity."""
+    return not series.null_count() and (not series.dtype.is_float() or bool(np.isfinite(series.sum())))
+
+
 def label_number(label: str) -> float | None:
     """The number that a label spells (`"2"`, `"yes"`, `"False"`), if it spells one."""
     return float(label) if _NUMBER.fullmatch(label) else _TRUTH.get(label.strip().casefold())
