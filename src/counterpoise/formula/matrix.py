@@ -1,0 +1,94 @@
+"""The predictor columns of a partition, in blocks of rows that share a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from counterpoise.data.partition import Rows
+from counterpoise.result import Array
+
+BLOCK_ROWS = 8192  # with its columns, a block stays in the processor's cache
+
+
+class Block(NamedTuple):
+    """Predictors by rows. Many-level categories are kept sparse (rows by predictors), after the rest."""
+
+    time: int
+    rows: slice
+    dense: Array
+    sparse: Any
+
+    def combine(self, slopes: Array, scale: Array | None = None) -> Array:
+        """`slopes @ X`, for one vector of slopes or a stack of them, with each row times its `scale`."""
+        split = len(self.dense)
+        if self.sparse is None and scale is not None and split < len(slopes):
+            return np.asarray(slopes @ (self.dense * scale))
+        combined: Array = slopes[..., :split] @ self.dense
+        if self.sparse is not None:
+            combined += (self.sparse @ slopes[..., split:].T).T
+        return combined if scale is None else combined * scale
+
+    def project(self, values: Array, scale: Array | None = None) -> Array:
+        """`values @ X'`, for one vector of values or a stack of them, with each row times its `scale`."""
+        if self.sparse is None and scale is not None and len(self.dense) < len(values):
+            return np.asarray(values @ (self.dense * scale).T)
+        values = values if scale is None else values * scale
+        sums: Array = values @ self.dense.T
+        return sums if self.sparse is None else np.concatenate([sums, values @ self.sparse], axis=-1)
+
+    def gram(self, weights: Array) -> Array:
+        """`X W X'`, for weights that are not negative."""
+        root = np.sqrt(weights)
+        scaled = self.dense * root
+        square = scaled @ scaled.T
+        if self.sparse is None:
+            return np.asarray(square)
+        thin = self.sparse.copy()
+        thin.data *= np.repeat(root, np.diff(thin.indptr))
+        cross = thin.T @ scaled.T
+        return np.block([[square, cross.T], [cross, (thin.T @ thin).toarray()]])
+
+    def full(self) -> Array:
+        """Every predictor, dense."""
+        return self.dense if self.sparse is None else np.vstack([self.dense, self.sparse.T.toarray()])
+
+    def head(self, share: float) -> Block:
+        """The first rows."""
+        n = int(np.ceil(share * self.dense.shape[1]))
+        rows = slice(self.rows.start, self.rows.start + n)
+        return Block(self.time, rows, self.dense[:, :n], None if self.sparse is None else self.sparse[:n])
+
+
+class Matrix:
+    """All blocks of a partition."""
+
+    def __init__(self, rows: Rows, dense: Array, sparse: Any) -> None:
+        self.rows, self.dense, self.sparse = rows, dense, sparse
+        size = BLOCK_ROWS if sparse is None else 8 * BLOCK_ROWS  # sparse products cost more to start
+        self.blocks = [
+            Block(time, piece, dense[:, piece], None if sparse is None else sparse[piece])
+            for time, piece in pieces(rows, size)
+        ]
+
+    def combine(self, slopes: Array) -> Array:
+        """Linear predictors, from slopes by time (first axis) and predictor (last axis)."""
+        combined = np.empty((*slopes.shape[1:-1], len(self.rows)))
+        for block in self.blocks:
+            combined[..., block.rows] = block.combine(slopes[block.time])
+        return combined
+
+    def full(self) -> Array:
+        """Every predictor on every row, dense."""
+        return Block(0, slice(None), self.dense, self.sparse).full()
+
+
+def pieces(rows: Rows, size: int = BLOCK_ROWS) -> Iterator[tuple[int, slice]]:
+    """Cut each time's rows into even pieces."""
+    for time, span, _ in rows.steps:
+        length = span.stop - span.start
+        n = -(-length // size)
+        for i in range(n):
+            yield time, slice(span.start + length * i // n, span.start + length * (i + 1) // n)

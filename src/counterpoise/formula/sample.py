@@ -1,0 +1,129 @@
+"""Which rows a model uses, and what happens to those with missing values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from counterpoise.data.cohort import Cohort, Examples, examples, tally
+from counterpoise.data.partition import Partition, Rows
+from counterpoise.data.values import is_missing
+from counterpoise.errors import DataError, count
+from counterpoise.formula.evaluate import Context, Scope
+from counterpoise.formula.expression import Node
+from counterpoise.result import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The rows at risk, less any history that is cut short."""
+
+    context: Context
+    condition: Node | None = None
+    cut_by: tuple[Node, ...] = ()  # a history ends where one of these is missing
+    cut_at_gaps: bool = False
+    exclusions: tuple[
+        Callable[[Partition], Array], ...
+    ] = ()  # a history also ends where one of these is true
+    restrictions: tuple[Callable[[Partition], Array], ...] = ()
+
+    def cut(self, part: Partition) -> Array | None:
+        """Rows at or after the end of a history; None if there can be none."""
+        if not (self.cut_by or self.cut_at_gaps or self.exclusions):
+            return None
+        return part.remember(self, "cut", lambda: self._cut(part))
+
+    def _cut(self, part: Partition) -> Array:
+        scope, ended = Scope(part, self.context), np.zeros(len(part), dtype=bool)
+        for node in self.cut_by:
+            ended |= is_missing(scope.value(node))
+        if self.condition is not None and self.cut_by:
+            at_risk = scope.truth(self.condition)
+            ended = (ended & (at_risk == 1)) | np.isnan(at_risk)
+        if self.cut_at_gaps:
+            ended |= part.after_gap()
+        for exclusion in self.exclusions:
+            ended |= exclusion(part)
+        return part.cum(ended) > 0
+
+    def scope(self, part: Partition) -> Scope:
+        """The partition as this sample's formulas see it."""
+        return Scope(part, self.context, cut=self.cut(part))
+
+    def rows(self, part: Partition) -> Rows:
+        """The rows used."""
+        return part.remember(self, "rows", lambda: self._rows(part))
+
+    def _rows(self, part: Partition) -> Rows:
+        tests = [restriction(part) for restriction in self.restrictions]
+        if self.condition is not None:
+            tests.append(self.scope(part).truth(self.condition) == 1)
+        if (cut := self.cut(part)) is not None:
+            tests.append(~cut)
+        return part.rows.where(np.all(tests, axis=0)) if tests else part.rows
+
+    def kept(self, part: Partition) -> Array:
+        """Whether each row comes before any end of its history."""
+        cut = self.cut(part)
+        return np.ones(len(part), dtype=bool) if cut is None else ~cut
+
+    def uses(self, part: Partition) -> Array:
+        """Whether each row of the partition is used."""
+        rows = self.rows(part)
+        return part.spread(rows, np.ones(len(rows), dtype=bool))
+
+    def numbers(self, node: Node, part: Partition) -> Array:
+        """An expression's value on the rows used."""
+        return self.scope(part).number(node)[self.rows(part).index]
+
+    def within(self, restriction: Callable[[Partition], Array]) -> Sample:
+        """The rows that also pass a test."""
+        return replace(self, restrictions=(*self.restrictions, restriction))
+
+
+class Census(NamedTuple):
+    """How many rows a sample has."""
+
+    by_time: Array
+    by_partition: list[int]
+    people: int
+    cut_rows: int
+    cut_people: int
+    missing: dict[Node, Examples]
+
+
+def take_census(cohort: Cohort, sample: Sample, needed: Sequence[Node], *, thorough: bool = False) -> Census:
+    """Count a sample's rows, and those on which a needed variable is missing.
+
+    A variable made from complete columns is taken as complete, unless the census is `thorough`.
+    """
+    doubtful = [node for node in needed if thorough or not set(node.columns) <= cohort.store.complete]
+    condition = sample.condition
+
+    def task(part: Partition) -> Census:
+        rows, cut, scope = sample.rows(part), sample.cut(part), sample.scope(part)
+        used = sample.uses(part)
+        missing = {node: examples(part, used & is_missing(scope.value(node))) for node in doubtful}
+        if condition is not None:
+            unknown = np.isnan(scope.truth(condition))
+            missing[condition] = examples(part, unknown if cut is None else unknown & ~cut)
+        people = part.n_people if rows is part.rows else np.count_nonzero(np.bincount(rows.person))
+        ended = part.rows.person[:0] if cut is None else part.rows.person[cut]
+        return Census(
+            np.diff(rows.bounds), [len(rows)], int(people), len(ended), len(np.unique(ended)), missing
+        )
+
+    return cohort.total(task)
+
+
+def refuse_missing(census: Census, remedy: str) -> None:
+    """Name the first variable that is missing on a row in use."""
+    for node, found in census.missing.items():
+        if found:
+            n, example = tally(found)
+            raise DataError(
+                f"`{node.text}` is missing or infinite on {count(n, 'row')}, for example {example}. {remedy}"
+            )
