@@ -1,0 +1,140 @@
+"""The part of a model that travels to the partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.engine.families import Gaussian
+from counterpoise.engine.firth import solve_firth
+from counterpoise.engine.problem import Problem
+from counterpoise.engine.smooth import Smoothing, solve_smooth
+from counterpoise.engine.solution import Solution
+from counterpoise.engine.solve import solve
+from counterpoise.errors import FitError
+from counterpoise.formula.design import Design
+from counterpoise.formula.matrix import Matrix
+from counterpoise.formula.sample import Sample
+from counterpoise.models.learners import Learners, cross_fit
+from counterpoise.models.response import Response
+from counterpoise.result import Array
+
+Resample = Callable[[Partition], Array]  # how many times each of a partition's rows counts
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """Linear predictors that were estimated (`solution`), given (`given`) or learned (`learners`)."""
+
+    problem: Problem
+    response: Response
+    method: Any
+    solution: Solution | None = None
+    given: Array | None = None
+    learners: Learners | None = None
+    smoothing: Smoothing | None = None
+    dispersion: float = 1.0  # the residual variance of a dose
+    total_weight: float = 0.0  # of the rows behind that variance
+
+    @property
+    def design(self) -> Design:
+        return self.problem.design
+
+    @property
+    def sample(self) -> Sample:
+        return self.problem.design.sample
+
+    @property
+    def parameters(self) -> Array:
+        """The working parameters of an estimated or given model."""
+        parameters = self.solution.parameters if self.solution else self.given
+        assert parameters is not None
+        return parameters
+
+    def eta_on(self, part: Partition, matrix: Matrix) -> Array:
+        """The linear predictors on any rows."""
+        if self.learners:
+            return self.learners.eta(part, matrix)
+        return (
+            self.solution.eta_on(matrix)
+            if self.solution
+            else matrix.combine(self.problem.space.expand(self.parameters))
+        )
+
+    def eta(self, part: Partition) -> Array:
+        """The linear predictors on the rows at risk."""
+        if self.solution:
+            return self.solution.eta(part)
+        return part.remember(self, "eta", lambda: self.eta_on(part, self.design.matrix(part)))
+
+    def observed(self, part: Partition) -> Array:
+        """The response on the rows at risk."""
+        return self.problem.data(part)[0]
+
+    def sampling(self, part: Partition) -> Array:
+        """The sampling weights on the rows at risk."""
+        y, weights = self.problem.data(part)
+        return np.ones(len(y)) if weights is None else weights
+
+    def shares(self, part: Partition) -> Array:
+        """Each arm's probability on the rows at risk."""
+        family, eta = self.problem.family, self.eta(part)
+        return family.mean(eta) if family.k > 1 else np.array([family.mean(-eta), family.mean(eta)])
+
+    def log_density(self, part: Partition) -> Array:
+        """The log probability, or density, of what happened on each row at risk."""
+        value = self.problem.family.terms(self.eta(part), self.observed(part)).value
+        if self.response.arms:
+            return value
+        return np.asarray(value / self.dispersion - np.log(2 * np.pi * self.dispersion) / 2)
+
+    def refit(self, cohort: Cohort, resample: Resample) -> Fitted:
+        """The same model with people counted more or fewer times."""
+        if self.given is not None:
+            return self
+        return estimate(cohort, resampled(self.problem, resample), self.response, self.method, self)
+
+
+def resampled(problem: Problem, resample: Resample) -> Problem:
+    """The problem with people counted more or fewer times."""
+    return replace(problem, weights=partial(_resampled, problem, resample))
+
+
+def _resampled(problem: Problem, resample: Resample, part: Partition) -> Array:
+    counts, weights = resample(part)[problem.design.sample.rows(part).index], problem.data(part)[1]
+    return counts if weights is None else counts * weights
+
+
+def estimate(
+    cohort: Cohort, problem: Problem, response: Response, method: Any, near: Fitted | None = None
+) -> Fitted:
+    """Fit a problem by the chosen method."""
+    if not isinstance(method, str):
+        return Fitted(problem, response, method, learners=cross_fit(cohort, problem, method))
+    smoothing, start = None, near.solution if near else None
+    if method == "smooth":
+        solution, smoothing = solve_smooth(cohort, problem, near.smoothing if near else None)
+    else:
+        solution = (solve_firth if method == "firth" else solve)(cohort, problem, start)
+    fitted = Fitted(solution.problem, response, method, solution, smoothing=smoothing)
+    if not isinstance(problem.family, Gaussian):
+        return fitted
+
+    def sizes(part: Partition) -> tuple[int, float, float]:
+        weights = fitted.sampling(part)
+        return len(weights), weights.sum(), weights @ fitted.observed(part) ** 2
+
+    n, total, squares = cohort.total(sizes)
+    if n <= solution.inverse.rank or -2 * solution.value <= 1e-24 * squares:
+        raise FitError(
+            f"The model fits `{response.node.text}` exactly, so no dose is left to chance. Drop predictors."
+        )
+    return replace(
+        fitted, dispersion=-2 * solution.value / total * n / (n - solution.inverse.rank), total_weight=total
+    )

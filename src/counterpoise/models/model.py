@@ -1,0 +1,319 @@
+"""A treatment or censoring model, as users see it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.cohort import Cohort, open_cohort
+from counterpoise.data.files import open_source
+from counterpoise.data.partition import Partition
+from counterpoise.data.sources import has
+from counterpoise.engine.covariance import Covariance, ModelBased, check_sandwich, outer_sum, sandwich
+from counterpoise.engine.solution import Reported, Solution
+from counterpoise.entry import public
+from counterpoise.errors import OptionError, check_choice, count, listing
+from counterpoise.formula.design import Design
+from counterpoise.formula.expression import HISTORY, Node, column
+from counterpoise.formula.sample import Census, refuse_missing, take_census
+from counterpoise.formula.terms import term_name
+from counterpoise.models.cells import Cells, find_cells
+from counterpoise.models.checks import refuse_gaps
+from counterpoise.models.fitted import Fitted
+from counterpoise.models.variables import Variable, describe_variables
+from counterpoise.result import Array, Result, estimates
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model(Result):
+    """A fitted model. `.table` holds its coefficients.
+
+    Attributes
+    ----------
+    formula : str
+    loglik : float
+    rank : int
+        The number of coefficients that are not aliased.
+    aic : float
+    aliased : list of str
+        Columns that earlier ones explain. Their rows in the table are null.
+    """
+
+    cohort: Cohort
+    fitted: Fitted
+    census: Census
+    family: str
+    variance: str
+    sampling: Node | None
+    absorbing: bool
+    remarks: tuple[str, ...] = ()
+    centres: Mapping[Node, float] = field(default_factory=dict)
+    recentred: tuple[Design, Any] | None = None  # the design that is shown, and its coefficients' contrasts
+
+    @property
+    def shown(self) -> Design:
+        """The design whose coefficients are reported."""
+        return self.recentred[0] if self.recentred else self.fitted.design
+
+    @property
+    def formula(self) -> str:
+        return self.shown.formula.text
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows at risk."""
+        return int(self.census.by_time.sum())
+
+    @property
+    def one_decision(self) -> bool:
+        """Whether nobody has more than one row at risk."""
+        return self.n_rows == self.census.people
+
+    @cached_property
+    def loglik(self) -> float:
+        fitted = self.fitted
+        if fitted.solution is None:
+            return float(self.cohort.total(lambda part: fitted.sampling(part) @ fitted.log_density(part)))
+        if self.family == "gaussian":
+            total = self.cohort.total(lambda part: fitted.sampling(part).sum())
+            return float(-total / 2 * (np.log(-4 * np.pi * fitted.solution.value / total) + 1))
+        return fitted.solution.value
+
+    @property
+    def rank(self) -> int:
+        self.need_coefficients("rank")
+        return self.fitted.solution.aliasing.rank if self.fitted.solution else self.fitted.problem.space.size
+
+    @property
+    def degrees(self) -> float:
+        """The effective number of parameters: less than the rank under smoothing."""
+        return self.fitted.smoothing.total_degrees if self.fitted.smoothing else self.rank
+
+    @property
+    def aic(self) -> float:
+        if self.sampling is not None:
+            raise OptionError(
+                "With sampling weights there is no likelihood, and so no AIC. Compare by balance."
+            )
+        self.need_estimates("AIC")
+        return -2 * self.loglik + 2 * (self.degrees + (self.family == "gaussian"))
+
+    @property
+    def aliased(self) -> list[str]:
+        return self._names(self.reported.aliased)
+
+    def _names(self, chosen: Array) -> list[str]:
+        names = self.shown.names
+        return list(dict.fromkeys(names[j % len(names)] for j in np.flatnonzero(chosen)))
+
+    def need_coefficients(self, what: str) -> None:
+        """Refuse something that a learner's scores cannot give."""
+        if self.fitted.learners:
+            raise OptionError(
+                f"A learner has no coefficients, so it gives no {what}. Fit a logistic model for that."
+            )
+
+    def need_estimates(self, what: str) -> Solution:
+        """The solution, if the coefficients were estimated here."""
+        self.need_coefficients(what)
+        if self.fitted.solution is None:
+            raise OptionError(
+                f"These coefficients were given, not estimated, so there is no {what}. Use cp.fit."
+            )
+        return self.fitted.solution
+
+    def need_binary(self, what: str) -> None:
+        """Refuse something that is defined only for two arms."""
+        if self.family != "binomial":
+            raise OptionError(f'{what} applies to family="binomial" only, and this model is {self.family}.')
+
+    @cached_property
+    def reported(self) -> Reported:
+        """The coefficients as contrasts of the working parameters."""
+        self.need_coefficients("coefficients")
+        contrasts = self.recentred[1] if self.recentred else None
+        if self.fitted.solution:
+            return self.fitted.solution.report(contrasts)
+        contrasts = self.fitted.problem.space.to_coefficients() if contrasts is None else contrasts
+        return Reported(contrasts, np.diff(contrasts.indptr) == 0, np.zeros(contrasts.shape[0], dtype=bool))
+
+    @cached_property
+    def meat(self) -> Array:
+        """The sum over people of their scores' outer products."""
+        solution = self.need_estimates("robust variance")
+        check_sandwich(solution.problem.space.size)
+        return outer_sum(self.cohort, solution.person_scores)
+
+    def std_errors(self, contrasts: Any, variance: str | None = None) -> Array:
+        """Standard errors of contrasts of the working parameters; NaN if the coefficients were given."""
+        solution = self.fitted.solution
+        variance = check_variance(variance or self.variance, self.sampling)
+        if solution is None:
+            return np.full(contrasts.shape[0], np.nan)
+        covariance: Covariance | ModelBased = ModelBased(solution.inverse, self.fitted.dispersion)
+        if variance == "robust":
+            covariance = sandwich(solution.inverse, self.meat)
+        return covariance.std_errors(contrasts)
+
+    @cached_property
+    def variables(self) -> list[Variable]:
+        """The variables that the predictors are made from, apart from time."""
+        design = self.fitted.design
+        return describe_variables(self.cohort, design.sample, design.formula.factors)
+
+    @cached_property
+    def cells(self) -> Cells:
+        """How often each arm occurs in each covariate cell."""
+        return find_cells(self.cohort, self.fitted, self.variables, self.one_decision)
+
+    @cached_property
+    def _table(self) -> pl.DataFrame:
+        if self.fitted.learners:
+            return estimates([], np.empty(0), np.empty(0))
+        reported, names, k = self.reported, self.shown.names, self.fitted.problem.family.k
+        values = reported.blank(reported.contrasts @ self.fitted.parameters)
+        table = estimates(names * k, values, reported.blank(self.std_errors(reported.contrasts)))
+        if k > 1:
+            table.insert_column(0, pl.Series("level", np.repeat(self.fitted.response.arms[1:], len(names))))
+        return table
+
+    @property
+    def title(self) -> str:
+        kind = {"binomial": "Logistic", "multinomial": "Multinomial logistic", "gaussian": "Linear"}[
+            self.family
+        ]
+        kind = type(self.fitted.method).__name__ if self.fitted.learners else kind
+        size = count(self.census.people, "person", "people")
+        if not self.one_decision:
+            size = f"{count(self.n_rows, 'row')} at risk, {size}, {count(self.fitted.design.active.sum(), 'time')}"
+        return f"{kind} model: {self.formula}\n{size}; log-likelihood {self.loglik:,.2f}"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        fitted, notes = self.fitted, [*self.cohort.source.notes, *self.remarks]
+        if fitted.learners:
+            return (*notes, "Scores are cross-fitted over 5 folds of people. A learner has no coefficients.")
+        if fitted.solution is None:
+            notes.append("The coefficients were given, so they have no standard errors.")
+        elif self.variance == "robust":
+            notes.append("Standard errors are robust, clustered by person.")
+        if fitted.method == "firth":
+            notes.append("Fitted with Firth's penalty.")
+        if fitted.smoothing:
+            q = fitted.problem.space.q
+            pairs = zip(fitted.smoothing.predictors, fitted.smoothing.degrees, strict=True)
+            shown = listing(
+                (f"{fitted.design.predictor_name(j % q)} {degrees:.1f}" for j, degrees in pairs), 40
+            )
+            notes.append(
+                f"Effective degrees of freedom of the smoothed slopes (1 is a common slope): {shown}."
+            )
+        if self.aliased:
+            notes.append(f"Aliased with earlier columns, and left out: {listing(self.aliased, 10)}.")
+        if fitted.problem.limits:
+            notes.append(
+                f"Fitted to the limit (a probability of 0 or 1), where an arm never occurs: {self.cells.at_limit()}. "
+                f"No finite estimate for: {listing(self._names(self.reported.infinite), 10) or 'those cells'}."
+            )
+        terms = {frozenset(term) for term in self.shown.formula.terms}
+        bare = [
+            t
+            for t in self.shown.formula.terms
+            if len(t) > 1 and not all(self._has(terms, set(t) - {f}) for f in t)
+        ]
+        if bare:
+            notes.append(
+                f"Interactions without all their main effects: {listing(map(term_name, bare))}. Such a model can "
+                "depend on where zero is; write `*` in place of `:` unless that is intended."
+            )
+        return tuple(notes)
+
+    def _has(self, terms: set[frozenset[Node]], wanted: set[Node]) -> bool:
+        """Whether a term is in the model; `C(x)` covers any function of x."""
+        coarser = [
+            wanted - {f} | {c} for f in wanted for t in terms for c in t if c.op == "C" and c.atoms == f.atoms
+        ]
+        return any(frozenset(option) in terms for option in (wanted, *coarser))
+
+    @public
+    def predict(self, new: Any = None) -> Array:
+        """The fitted probability (or mean dose) on each row, in the caller's order.
+
+        Parameters
+        ----------
+        new : table or path, optional
+            Other rows to score. By default, the rows that the model was given.
+
+        Returns
+        -------
+        numpy.ndarray
+            NaN on rows that are not at risk. A multinomial model gives a column for each arm.
+
+        Examples
+        --------
+        >>> import counterpoise as cp
+        >>> people = cp.simulate(500, times=1, seed=1)
+        >>> cp.fit("a ~ l + age", people).predict(people.head(3)).shape
+        (3,)
+        """
+        fitted, cohort = self.fitted, self.cohort
+        design = fitted.design
+        if new is not None:
+            cohort, design = self._open(new)
+
+        def scores(part: Partition) -> Array:
+            matrix = design.matrix(part)
+            means = np.atleast_2d(fitted.problem.family.mean(fitted.eta_on(part, matrix)))
+            return np.squeeze(
+                [part.spread(matrix.rows, mean, np.nan) for mean in means], axis=0 if len(means) == 1 else ()
+            )
+
+        return cohort.gather(scores).T
+
+    def _open(self, new: Any) -> tuple[Cohort, Design]:
+        design, old = self.fitted.design, self.cohort
+        nodes = [*design.formula.factors, *filter(None, [design.sample.condition])]
+        names = [name for node in nodes for name in node.columns]
+        source = open_source(new, names, [old.id] if old.id else [])
+        historic = any(inner.op in HISTORY for node in nodes for inner in node.walk())
+        keyed = old.id and (historic or (self.fitted.learners and has(source, old.id)))
+        cohort = open_cohort(
+            source, old.id if keyed else None, old.time, names or source.names[:1], old.executor, old.times
+        )
+        cut_by = tuple(node for node in design.sample.cut_by if set(node.columns) <= set(names))
+        sample, active = replace(design.sample, cut_by=cut_by, exclusions=(), restrictions=()), design.active
+        sample = sample.within(lambda part: active[part.rows.time])
+        if not sample.cut_at_gaps:
+            refuse_gaps(cohort)
+        refuse_missing(
+            take_census(cohort, sample, design.formula.atoms), "Fill in those cells, or remove the rows."
+        )
+        return cohort, replace(design, sample=sample)
+
+    def atom(self, name: str) -> Node:
+        """The model's variable of this name."""
+        formula = self.fitted.design.formula
+        known = {
+            "".join(node.text.split()): node.atoms[0] for node in formula.factors if len(node.atoms) == 1
+        }
+        known |= {"".join(text.split()): node for node in formula.atoms for text in (node.text, node.source)}
+        if self.cohort.time:
+            known["".join(self.cohort.time.split())] = column(self.cohort.time)
+        if "".join(str(name).split()) not in known:
+            check_choice("predictor", name, [node.text for node in formula.atoms])
+        return known["".join(name.split())]
+
+
+def check_variance(variance: str, sampling: Node | None) -> str:
+    """Refuse an unknown variance, or a model-based one under sampling weights."""
+    check_choice("variance", variance, ("model", "robust"))
+    if variance == "model" and sampling is not None:
+        raise OptionError(
+            'With sampling weights, model-based standard errors are wrong. Use variance="robust".'
+        )
+    return variance

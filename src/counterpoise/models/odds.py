@@ -1,0 +1,375 @@
+"""Odds ratios and intercepts, as contrasts of linear predictors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+from scipy.special import expit
+
+from counterpoise.data.partition import Partition, made_up
+from counterpoise.data.quantiles import quantiles
+from counterpoise.data.values import Labels, Values, label_number, show
+from counterpoise.engine.conditioning import mixing_of
+from counterpoise.entry import check_number, expect, public
+from counterpoise.errors import OptionError, listing, suggest
+from counterpoise.formula.evaluate import Scope
+from counterpoise.formula.expression import Node, column
+from counterpoise.formula.learn import Categories
+from counterpoise.models.model import Model
+from counterpoise.models.variables import Variable
+from counterpoise.result import Array, Result, Table, estimates, with_keys
+
+_MOST_ROWS = 100_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OddsRatios(Result):
+    """Odds ratios by time and by moderator."""
+
+    heading: str
+    rows: pl.DataFrame
+    time: str | None
+    moderators: list[str]
+    remarks: tuple[str, ...]
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the ratios over time, or else over the moderators."""
+        from counterpoise import style
+
+        table = self.rows
+        low, high, ratio = (table[name].to_numpy() for name in ("conf_low", "conf_high", "estimate"))
+        several = ["term"] if table["term"].n_unique() > 1 else []
+        over_time = self.time is not None and table[self.time].n_unique() > 1
+        across = (
+            self.time
+            if over_time
+            else next(
+                (m for m in self.moderators if table[m].dtype.is_numeric() and table[m].n_unique() > 4), None
+            )
+        )
+        keys = [key for key in (*several, *self.moderators) if key != across]
+        names = np.array(
+            [
+                ", ".join(row[k] if k == "term" else f"{k} = {show(row[k])}" for k in keys)
+                for row in table.iter_rows(named=True)
+            ]
+        )
+        with style.canvas(ax, 3.4 if across else style.height_for(list(names))) as ax:
+            if across is None:
+                style.forest(ax, [name or table["term"][0] for name in names], ratio, low, high, 1)
+                ax.set_xlabel("Odds ratio (95% interval)")
+            else:
+                ticks = table[across].unique(maintain_order=True).to_list()
+                x = (
+                    np.array([ticks.index(value) for value in table[across]])
+                    if over_time
+                    else table[across].to_numpy()
+                )
+                series = list(dict.fromkeys(names))
+                for i, name in enumerate(series):
+                    own, shift = names == name, over_time * 0.3 * ((i + 0.5) / len(series) - 0.5)
+                    if len(ticks) > 30 or not over_time:
+                        ax.fill_between(
+                            x[own], low[own], high[own], color=style.colour(i), alpha=0.15, linewidth=0
+                        )
+                    else:
+                        ax.vlines(x[own] + shift, low[own], high[own], color=style.colour(i), linewidth=1)
+                    ax.plot(
+                        x[own] + shift,
+                        ratio[own],
+                        "o-" if len(ticks) <= 30 else "-",
+                        color=style.colour(i),
+                        markersize=3.5,
+                        linewidth=1,
+                        label=style.label(name, 24),
+                    )
+                ax.axhline(1, color=style.GREY, linewidth=0.8)
+                ax.set(xlabel=style.label(across), ylabel="Odds ratio (95% interval)")
+                if over_time:
+                    style.time_ticks(ax.xaxis, list(map(show, ticks)), across)
+                style.legend(ax)
+            style.log_axis(ax, "y" if across else "x")
+            ax.set_title(style.label(self.heading, 70))
+            return ax.figure
+
+
+@public
+def odds_ratios(
+    model: Model,
+    predictor: str,
+    *,
+    at: Mapping[str, Any] | None = None,
+    step: float = 1,
+    relative: bool = False,
+    variance: str | None = None,
+) -> OddsRatios:
+    """The odds ratio for a predictor, at each time and at values of whatever it interacts with.
+
+    Parameters
+    ----------
+    model : Model
+    predictor : str
+        A column, or a history such as ``"lag(a)"``. A category's levels are compared with its reference.
+    at : mapping, optional
+        Values for the moderators, for the time, or for the predictor's own starting point. By default,
+        each level of a discrete moderator and the quartiles of a continuous one.
+    step : float
+        The increase in a numeric predictor.
+    relative : bool
+        Divide each ratio by that of the first row.
+    variance : {"model", "robust"}, optional
+        By default, the model's own.
+
+    Returns
+    -------
+    OddsRatios
+        `std_error` is on the log scale. `probability_from` and `probability_to` are the fitted
+        probabilities on each side of the step. A ratio that the data do not determine is null.
+
+    Examples
+    --------
+    >>> import counterpoise as cp
+    >>> model = cp.fit("a ~ l * sex", cp.simulate(2000, times=1, seed=1))
+    >>> cp.odds_ratios(model, "l", at={"sex": [0, 1]}).table["sex"].to_list()
+    [0, 1]
+    """
+    expect(model, Model, "a model from cp.fit")
+    model.need_binary("odds_ratios")
+    model.need_coefficients("odds ratios")
+    check_number("step", step, -1e300, 1e300)
+    expect(at or {}, Mapping, "a dict for at=")
+    design, times = model.fitted.design, model.cohort.times
+    variables = {v.node: v for v in model.variables if v.node in design.formula.atoms}
+    node = model.atom(predictor)
+    if node not in variables:
+        raise OptionError(f"`{predictor}` is the time. cp.intercepts(model) shows the odds at each time.")
+    fixed = {model.atom(name): list(v) if np.ndim(v) else [v] for name, v in (at or {}).items()}
+    if not all(fixed.values()):
+        raise OptionError("at= has an empty list. Give at least one value for each variable.")
+    positions = [times.position(value) for value in fixed.pop(column(times.name or ""), [])]
+    shown = np.array([t for t in sorted(set(positions)) or range(len(times)) if design.active[t]], dtype=int)
+    if not len(shown):
+        raise OptionError("No decision is made at those times. Choose times that have rows at risk.")
+
+    own, typical = variables[node], _typical(model, list(variables.values()))
+    terms = [
+        term for term in design.formula.terms if any(node in f.atoms and f.op != "missing" for f in term)
+    ]
+    moderators = [
+        atom for term in terms for f in term for atom in f.atoms if atom in variables and atom != node
+    ]
+    two_valued = own.levels is not None and len(own.levels.names) == 2
+    if not (own.is_category or two_valued or all(_is_linear(f, node) for term in terms for f in term)):
+        moderators.append(node)
+    grid = fixed | {atom: typical[atom][1] for atom in moderators if atom not in fixed}
+    if own.is_category and (node in fixed or step != 1):
+        raise OptionError(
+            f"`{node.text}` is a category, so it takes no step= or at= of its own. Leave them out."
+        )
+    steps = _comparisons(model, own, typical[node])
+    if len(shown) * len(steps) * math.prod(map(len, grid.values())) > _MOST_ROWS:
+        raise OptionError(
+            f"That would be more than {_MOST_ROWS:,} odds ratios. Fix more moderators with at=."
+        )
+
+    cases = list(itertools.product(steps, *grid.values()))
+    start = {atom: [values[0]] * len(cases) for atom, values in typical.items()}
+    start[node] = [case[0][1] for case in cases]
+    start |= {atom: [case[i] for case in cases] for i, atom in enumerate(grid, 1)}
+    before = {atom: _encode(model, variables[atom], values) for atom, values in start.items()}
+    after = (
+        _encode(model, own, [case[0][2] for case in cases])
+        if own.is_category
+        else np.asarray(before[node]) + step
+    )
+    (rows_from, p_from), (rows_to, p_to) = (
+        _evaluate(model, shown, given) for given in (before, before | {node: after})
+    )
+
+    contrasts, names = rows_to - rows_from, [case[0][0] for case in cases] * len(shown)
+    if relative:
+        contrasts = contrasts - contrasts[[names.index(name) for name in names]]
+    table = _estimates(model, names, contrasts, variance, ratio=True).with_columns(
+        pl.Series(name, values, nan_to_null=True)
+        for name, values in (
+            ("probability_from", p_from),
+            ("probability_to", p_to),
+            ("difference", p_to - p_from),
+        )
+    )
+    keys = [pl.Series(atom.text, start[atom] * len(shown), strict=False) for atom in grid]
+    table = with_keys([*times.column(np.repeat(shown, len(cases))), *keys], table)
+    held = [
+        f"{atom.text} = {show(start[atom][0])}"
+        for atom in variables
+        if atom not in grid and not (atom == node and own.is_category)
+    ]
+    notes = [
+        "std_error is on the log scale."
+        + (f" The probabilities start from {listing(held, 12)}." if held else "")
+    ]
+    if table["estimate"].null_count():
+        notes.append("A ratio is blank where the predictor does not vary, or where a cell has only one arm.")
+    what = node.text if own.is_category else f"{node.text} + {step:g}"
+    heading = f"Odds ratios for {what}{', relative to the first row' if relative else ''}"
+    columns = table.columns[: len(keys) + bool(times.name)]
+    return OddsRatios(
+        heading, table, columns[0] if times.name else None, columns[bool(times.name) :], tuple(notes)
+    )
+
+
+def _is_linear(factor: Node, atom: Node) -> bool:
+    if factor == atom or atom not in factor.atoms:
+        return True
+    if factor.op == "*":
+        return sum(atom in arg.atoms for arg in factor.args) == 1 and all(
+            _is_linear(a, atom) for a in factor.args
+        )
+    if factor.op == "/" and atom in factor.args[1].atoms:
+        return False
+    return factor.op in ("I", "center", "scale", "+", "-", "/", "negative") and all(
+        _is_linear(a, atom) for a in factor.args
+    )
+
+
+def _typical(model: Model, variables: Sequence[Variable]) -> dict[Node, tuple[Any, list[Any]]]:
+    """Each variable's central value, and the values to show it at."""
+    sample = model.fitted.sample
+    continuous = [v.node for v in variables if v.levels is None]
+    discrete = [(v, v.levels) for v in variables if v.levels is not None]
+    quartiles = quantiles(
+        model.cohort, lambda part: [sample.numbers(n, part) for n in continuous], [0.25, 0.5, 0.75]
+    )
+    typical: dict[Node, tuple[Any, list[Any]]] = {
+        node: (float(row[1]), np.unique(row).tolist())
+        for node, row in zip(continuous, quartiles, strict=True)
+    }
+
+    def sizes(part: Partition) -> tuple[Array, ...]:
+        return tuple(
+            np.bincount(v.codes(sample, part), minlength=len(levels.names)) for v, levels in discrete
+        )
+
+    for (variable, levels), n in zip(discrete, model.cohort.total(sizes), strict=True):
+        typical[variable.node] = levels.values[int(np.argmax(n))], levels.values
+    return typical
+
+
+def _comparisons(
+    model: Model, variable: Variable, typical: tuple[Any, list[Any]]
+) -> list[tuple[str, Any, Any]]:
+    """Each comparison's name, and the values that it goes from and to."""
+    node, (centre, values) = variable.node, typical
+    if not variable.is_category:
+        return [(node.text, values[0] if variable.levels else centre, None)]
+    design = model.fitted.design
+    factor = next(
+        (f for f in design.formula.factors if f.atoms == [node] and isinstance(design.state(f), Categories)),
+        None,
+    )
+    first = design.state(factor).names[design.state(factor).reference] if factor else None
+    reference = next((value for value in values if show(value) == first), values[0])
+    name = factor.text if factor else node.text
+    return [(f"{name}[T.{show(value)}]", reference, value) for value in values if value != reference]
+
+
+def _encode(model: Model, variable: Variable, values: Sequence[Any]) -> Values:
+    levels = variable.levels
+    if levels is not None and (variable.is_category or levels.numbers is None):
+        texts = [show(float(value) if isinstance(value, bool) else value) for value in values]
+        for text in set(texts) - set(levels.names):
+            raise OptionError(f"`{variable.node.text}` has no level {text}. {suggest(text, levels.names)}")
+        return levels.decode(np.array([levels.names.index(text) for text in texts]))
+    found = [label_number(value) if isinstance(value, str) else value for value in values]
+    if not all(isinstance(value, numbers.Real | np.bool_) and math.isfinite(value) for value in found):
+        raise OptionError(f"`{variable.node.text}` is a number, so at= needs finite numbers for it.")
+    return np.array(found, dtype=float)
+
+
+def _evaluate(model: Model, times: Array, given: Mapping[Node, Values]) -> tuple[Any, Array]:
+    """The contrasts and probabilities of the same hypothetical rows at each time."""
+    fitted, design = model.fitted, model.fitted.design
+    first = next(iter(given.values()))
+    n = len(first.codes if isinstance(first, Labels) else first)
+    part = made_up(design.times, n * np.isin(np.arange(len(design.times)), times), {}, np.asarray)
+    values = {node: own[part.rows.person] for node, own in given.items()}
+    values |= {factor: np.zeros(len(part)) for factor in design.formula.factors if factor.op == "missing"}
+    with np.errstate(all="ignore"):
+        matrix = design.build(Scope(part, design.sample.context, values), part.rows)
+    contrasts, probability = fitted.problem.space.contrasts(matrix), expit(fitted.eta_on(part, matrix)[0])
+    if fitted.solution:
+        probability[~fitted.solution.aliasing.estimable(contrasts)] = np.nan
+    return contrasts, probability
+
+
+def _estimates(
+    model: Model, names: Sequence[str], contrasts: Any, variance: str | None, ratio: bool
+) -> pl.DataFrame:
+    solution = model.fitted.solution
+    known = np.where(solution.inverse.estimable(contrasts), 1, np.nan) if solution else 1
+    return estimates(
+        names,
+        known * (contrasts @ model.fitted.parameters),
+        known * model.std_errors(contrasts, variance),
+        ratio=ratio,
+    )
+
+
+@public
+def intercepts(model: Model, *, variance: str | None = None) -> Table:
+    """The log odds and probability at each time, with every predictor at zero or its reference level.
+
+    Parameters
+    ----------
+    model : Model
+    variance : {"model", "robust"}, optional
+
+    Returns
+    -------
+    Table
+
+    Examples
+    --------
+    >>> import counterpoise as cp
+    >>> model = cp.fit("a ~ C(t) * l", cp.simulate(500, seed=1), id="id", time="t")
+    >>> cp.intercepts(model).table.height
+    5
+    """
+    expect(model, Model, "a model from cp.fit")
+    model.need_binary("intercepts")
+    model.need_coefficients("intercepts")
+    design, fitted = model.shown, model.fitted
+    own = [j for j, c in enumerate(design.coefficients) if not design.predictors[c.predictor]]
+    if not own:
+        raise OptionError("This model has no intercept. Remove `0` or `- 1` from its formula.")
+    all_contrasts = (
+        model.recentred[1] if model.recentred else fitted.problem.space.to_coefficients(mixing_of(design))
+    )
+    by_time = design.time_columns([design.coefficients[j].time_part for j in own])[design.active]
+    contrasts = sparse.csr_array(by_time) @ all_contrasts[own]
+    table = _estimates(model, ["Intercept"] * len(by_time), contrasts, variance, ratio=False)
+    table = table.with_columns(probability=1 / (1 + (-pl.col("estimate")).exp()))
+    sample, nodes = fitted.sample, [v.node for v in model.variables if not v.is_category]
+    ranges = quantiles(model.cohort, lambda part: [sample.numbers(node, part) for node in nodes], [0, 1])
+    outside = [
+        f"`{node.text}` ({low:g} to {high:g})"
+        for node, (low, high) in zip(nodes, ranges, strict=True)
+        if not low <= model.centres.get(node, 0) <= high
+        and node
+        in {a for f in fitted.design.formula.factors if f.op not in ("center", "scale") for a in f.atoms}
+    ]
+    notes = [
+        f"Zero lies outside the range of {listing(outside)}, so these describe nobody. cp.recenter moves it."
+    ]
+    table = with_keys(design.times.column(np.flatnonzero(design.active)), table)
+    return Table(
+        "Log odds with every predictor at zero or its reference level", table, notes if outside else []
+    )

@@ -1,0 +1,116 @@
+"""Read the response of a treatment or censoring model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.data.values import Labels, Values, check_spellings, label_number, show
+from counterpoise.errors import DataError, OptionError, count, listing, suggest
+from counterpoise.formula.evaluate import Context, Scope
+from counterpoise.formula.expression import Node
+from counterpoise.formula.learn import Categories
+from counterpoise.formula.sample import Sample
+from counterpoise.result import Array
+
+MAX_ARMS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """A response and its arms. A continuous one has none."""
+
+    node: Node
+    arms: tuple[str, ...] = ("0", "1")
+    categories: Categories | None = None  # for more than two arms
+    focal: int | None = 1  # the arm that the ATT is about
+
+    def values(self, sample: Sample, part: Partition) -> Array:
+        """The response on a sample's rows: the arm's position, or the dose."""
+        return self.everywhere(sample.scope(part))[sample.rows(part).index]
+
+    def set_to(self, arms: Array) -> dict[Node, Values]:
+        """What formulas should see in place of the response, given each row's arm or dose."""
+        return {self.node: arms if self.categories is None else self.categories.decode(arms.astype(int))}
+
+    def everywhere(self, scope: Scope) -> Array:
+        """The response on every row, with NaN where it is missing."""
+        if self.categories is None:
+            return scope.number(self.node)
+        codes = self.categories.codes(scope.value(self.node))
+        return np.where(codes < 0, np.nan, codes)
+
+
+def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response, Context]:
+    """Settle which value of a two-valued column is the treatment. Formulas then see it as 0 and 1."""
+    if node.op == "dropout":
+        if treated is not None:
+            raise OptionError("treated= does not apply to dropout(). Leave it out.")
+        return Response(node), Context()
+
+    def distinct(part: Partition) -> set[str]:
+        values = Scope(part, Context()).value(node)
+        if isinstance(values, Labels):
+            return {values.levels[code] for code in np.flatnonzero(np.bincount(values.codes + 1)[1:])}
+        ones, zeros = np.count_nonzero(values == 1), np.count_nonzero(values == 0)
+        if ones + zeros == len(values):
+            return {label for label, n in (("0", zeros), ("1", ones)) if n}
+        return set(map(show, np.unique(values[np.isfinite(values)])[:1000]))
+
+    labels = sorted(cohort.total(distinct), key=lambda label: (label_number(label) or 0, label))
+    numbers = [label_number(label) for label in labels]
+    if treated is None and set(numbers) <= {0, 1}:
+        return Response(node), Context()
+    if len(labels) > 2 and not set(numbers) <= {0, 1}:
+        check_spellings(
+            node.text, [label for label, number in zip(labels, numbers, strict=True) if number not in (0, 1)]
+        )
+        odd = [label for label, number in zip(labels, numbers, strict=True) if number not in (0, 1)]
+        n, example = cohort.find(lambda part: _equals(Scope(part, Context()), node, odd[-1]))
+        raise DataError(
+            f"`{node.text}` should have two values, but has {listing(labels, 10)}; {odd[-1]} is on {count(n, 'row')}, "
+            f'for example {example}. Recode it, or use family="multinomial" or family="gaussian".'
+        )
+    if treated is None:
+        raise DataError(
+            f"`{node.text}` has the values {listing(labels)}, not 0 and 1. Say which one is the treatment, as in "
+            f"treated={labels[-1] if numbers[-1] is not None else repr(labels[-1])}."
+        )
+    wanted = show(float(treated)) if isinstance(treated, bool | np.bool_) else show(treated)
+    number = label_number(wanted)
+    coding = {
+        label: float(label == wanted or (number is not None and label_number(label) == number))
+        for label in labels
+    }
+    if not any(coding.values()):
+        raise OptionError(f"treated={treated!r} is not a value of `{node.text}`. {suggest(wanted, labels)}")
+    if node.op != "column":
+        raise OptionError(
+            f"treated= applies to a column, not to `{node.text}`. Write the response as a comparison."
+        )
+    arms = {code: label for label, code in coding.items()}
+    return Response(node, (arms.get(0, "0"), arms[1])), Context(codings={node.options[0]: coding})
+
+
+def _equals(scope: Scope, node: Node, label: str) -> Array:
+    values = scope.value(node)
+    if isinstance(values, Labels):
+        return np.asarray(values.codes == values.levels.index(label))
+    return np.isclose(values, float(label), rtol=1e-11, atol=0)
+
+
+def several_arms(node: Node, categories: Categories, treated: Any) -> Response:
+    """A multinomial response."""
+    arms = categories.names
+    if not 2 < len(arms) <= MAX_ARMS:
+        raise DataError(
+            f'`{node.text}` has {count(len(arms), "value")}, and family="multinomial" takes 3 to {MAX_ARMS}. '
+            'Use family="binomial" for two, or family="gaussian" for a dose.'
+        )
+    if treated is not None and show(treated) not in arms:
+        raise OptionError(f"treated={treated!r} is not a value of `{node.text}`. {suggest(treated, arms)}")
+    return Response(node, arms, categories, None if treated is None else arms.index(show(treated)))
