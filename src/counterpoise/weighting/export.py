@@ -1,0 +1,50 @@
+"""Write weights to a file, in the caller's row order and in bounded memory."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.output import for_spreadsheets, replacing
+from counterpoise.data.stores import PARTITION_ROWS, STREAM_ABOVE_ROWS
+from counterpoise.errors import OptionError
+from counterpoise.result import with_keys
+from counterpoise.weighting.recipes import Weighing
+
+FORMAT = 1
+
+
+def write_weights(cohort: Cohort, weighing: Weighing, path: str | os.PathLike[str]) -> None:
+    """Write `row` (from 0), the id and time columns, and `weight`."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".parquet", ".csv"):
+        raise OptionError(f"Cannot tell the format of {path}. End its name in .parquet or .csv.")
+    n, keys = cohort.n_rows, cohort.store.keys
+    with replacing(path, cohort.source.paths) as draft:
+        into = None
+        if n > STREAM_ABOVE_ROWS:
+            # Filling the file first makes a full disk an error here, and not a crash later.
+            with (scratch := draft.with_name("values.bin")).open("wb") as file:
+                for start in range(0, n, PARTITION_ROWS):
+                    file.write(bytes(8 * min(PARTITION_ROWS, n - start)))
+            into = np.memmap(scratch, dtype=float, mode="r+")
+        values = cohort.gather(weighing.values, into)
+        pieces, start = [], 0
+        for batch, height in (
+            cohort.source.batches(keys, 4 * PARTITION_ROWS, remote=False) if keys else [(pl.DataFrame, n)]
+        ):
+            table = pl.DataFrame(
+                {"row": np.arange(start, start + height), "weight": values[start : start + height]}
+            )
+            pieces.append(draft.with_name(f"piece-{start}.arrow"))
+            with_keys(batch().get_columns(), table).write_ipc(pieces[-1])
+            start += height
+        whole = pl.scan_ipc(pieces, glob=False)
+        if suffix == ".csv":
+            for_spreadsheets(whole).sink_csv(draft)
+        else:
+            whole.sink_parquet(draft, metadata={"counterpoise_format": str(FORMAT)})

@@ -1,0 +1,81 @@
+"""What one model contributes to the weight on each of its rows, and how that moves with the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.models.fitted import Fitted, Resample
+from counterpoise.result import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """The probability, or density, of what happened, to the power 1 (a numerator) or -1."""
+
+    fitted: Fitted
+    power: int = -1
+
+    def log(self, part: Partition) -> Array:
+        """The log of the factor, on the model's rows at risk."""
+        return self.power * self.fitted.log_density(part)
+
+    def slope(self, part: Partition) -> Array:
+        """Its derivative in the model's linear predictors."""
+        fitted = self.fitted
+        residual = fitted.problem.family.terms(fitted.eta(part), fitted.observed(part)).residual
+        return residual * (self.power / fitted.dispersion)
+
+    def spread_terms(self, part: Partition) -> tuple[Array, Array] | None:
+        """For a dose: the derivative in the log residual variance, and each row's influence on that."""
+        fitted = self.fitted
+        if fitted.response.arms or fitted.solution is None:
+            return None
+        squares = (fitted.observed(part) - fitted.eta(part)[0]) ** 2
+        influence = fitted.sampling(part) * (squares / (-2 * fitted.solution.value) - 1 / fitted.total_weight)
+        return self.power * (squares / fitted.dispersion - 1) / 2, influence
+
+    def refit(self, cohort: Cohort, resample: Resample) -> Self:
+        """The factor from a resample."""
+        return replace(self, fitted=self.fitted.refit(cohort, resample))
+
+
+@dataclass(frozen=True, eq=False)
+class Staying(Factor):
+    """One over the probability of staying in the study; zero for a row that is lost."""
+
+    def log(self, part: Partition) -> Array:
+        return np.where(self.fitted.observed(part) == 1, -np.inf, super().log(part))
+
+
+@dataclass(frozen=True, eq=False)
+class Tilted(Factor):
+    """The inverse probability, times the tilt that defines a target population."""
+
+    estimand: str = "ATT"
+    focal: int = 1
+
+    def _tilt(self, shares: Array) -> tuple[Array, Array]:
+        """The tilt, and how much each arm's log probability counts in its log."""
+        if self.estimand == "ATO":
+            inverses = 1 / np.maximum(shares, 1e-300)
+            return np.where(shares.min(axis=0) > 0, 1 / inverses.sum(axis=0), 0), inverses / inverses.sum(
+                axis=0
+            )
+        arm = np.argmin(shares, axis=0) if self.estimand == "ATM" else self.focal
+        chosen = np.arange(len(shares))[:, None] == arm
+        return (shares * chosen).sum(axis=0), chosen
+
+    def log(self, part: Partition) -> Array:
+        shares, observed = self.fitted.shares(part), self.fitted.observed(part).astype(int)
+        return np.asarray(
+            np.log(self._tilt(shares)[0] / np.take_along_axis(shares, observed[None], axis=0)[0])
+        )
+
+    def slope(self, part: Partition) -> Array:
+        shares = self.fitted.shares(part)
+        return np.asarray((self._tilt(shares)[1] - shares)[1:] + super().slope(part))

@@ -1,0 +1,201 @@
+"""Nearest-neighbour matching on the score."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import expit
+
+from counterpoise.data.partition import Partition
+from counterpoise.data.stores import hash_ids
+from counterpoise.entry import check_number, public
+from counterpoise.errors import DesignError, OptionError, check_choice, count
+from counterpoise.formula.expression import column
+from counterpoise.formula.sample import refuse_missing, take_census
+from counterpoise.models.model import Model
+from counterpoise.models.variables import as_numbers
+from counterpoise.result import Array
+from counterpoise.weighting.recipes import TREATMENT, Fixed
+from counterpoise.weighting.weigh import from_recipe, need_one_decision, need_response
+from counterpoise.weighting.weights import MatchedSets, Source, Weights
+
+
+@public
+def match(
+    model: Model,
+    *,
+    caliper: float | None = None,
+    replace: bool = False,
+    ratio: int = 1,
+    exact: str | Sequence[str] = (),
+    estimand: str = "ATT",
+    distance: str | None = None,
+) -> Weights:
+    """Match each treated person to the controls with the nearest scores.
+
+    The highest scores choose first. The scores are gathered in memory, whatever the executor.
+
+    Parameters
+    ----------
+    model : Model
+    caliper : float, optional
+        The widest match allowed, in standard deviations of the logit of the score.
+    replace : bool
+        Whether a control can be used again.
+    ratio : int
+        How many controls to seek for each treated person.
+    exact : str or list of str
+        Columns on which a match must agree.
+    estimand : {"ATT", "ATC"}
+        With ``"ATC"``, controls seek treated people.
+    distance : {"logit", "probability"}, optional
+        The scale of "nearest". By default the logit with a caliper, and the probability without.
+
+    Returns
+    -------
+    Weights
+        `.pairs` lists the matched sets, and standard errors respect them.
+
+    Examples
+    --------
+    >>> import counterpoise as cp
+    >>> matched = cp.match(cp.fit("a ~ l + age", cp.simulate(500, times=1, seed=1)), caliper=0.2)
+    >>> sorted(set(matched.values.tolist()))
+    [0.0, 1.0]
+    """
+    need_plain_score(model, "Matching")
+    check_number("ratio", ratio, 1, 100, whole=True)
+    check_choice("estimand", estimand, ("ATT", "ATC"))
+    check_choice(
+        "distance",
+        distance := distance or ("probability" if caliper is None else "logit"),
+        ("logit", "probability"),
+    )
+    if caliper is not None:
+        check_number("caliper", caliper, 1e-12, 1e6)
+        if distance != "logit":
+            raise OptionError('A caliper is on the logit scale. Leave distance= out, or make it "logit".')
+    cohort, fitted = model.cohort, model.fitted
+    names = [exact] if isinstance(exact, str) else list(exact)
+    cohort.require(names)
+    refuse_missing(
+        take_census(cohort, fitted.sample, [column(name) for name in names]), "Fill in those cells."
+    )
+
+    def scores(part: Partition) -> tuple[Array, ...]:
+        rows, scope = fitted.sample.rows(part), fitted.sample.scope(part)
+        keys = [as_numbers(scope.value(column(name)))[rows.index] for name in names]
+        own = part.layout.source_rows[rows.index]
+        # Ties are broken by id where there is one, so that the order of the rows does not matter.
+        return (
+            own,
+            hash_ids(part.layout.ids)[rows.person] if by_id else own,
+            fitted.eta(part)[0],
+            fitted.observed(part),
+            *keys,
+        )
+
+    by_id = cohort.id is not None
+    rows, ties, eta, arm, *keys = map(np.concatenate, zip(*cohort.map(scores), strict=True))
+    eta = np.round(eta, 11) * (1 if estimand == "ATT" else -1)  # rounding must not split tied scores
+    stratum = np.zeros(len(rows), dtype=int)
+    for key in keys:
+        stratum = np.unique(
+            stratum * len(rows) + np.unique(key, return_inverse=True)[1], return_inverse=True
+        )[1]
+    score = eta if distance == "logit" else expit(eta)
+    width = np.inf if caliper is None else caliper * np.std(eta[np.abs(eta) < 1e3], ddof=1)
+    seeks = arm == (estimand == "ATT")
+    seekers, found = _nearest(score, stratum, ties, seeks, width, ratio, replace)
+    if not len(found):
+        raise DesignError("Nobody found a match. Widen the caliper, or match exactly on fewer columns.")
+
+    focal, sets = np.unique(seekers, return_inverse=True)
+    shares = 1 / np.bincount(sets)[sets]
+    used = np.bincount(found, shares, len(rows))
+    values = np.zeros(cohort.n_rows)
+    values[rows], values[rows[focal]] = used * np.count_nonzero(used) / used.sum(), 1
+    ids = np.argsort(np.argsort(rows[focal]))  # sets are numbered in the order of their seekers' rows
+    members = (
+        rows[np.append(focal, found)],
+        np.append(ids, ids[sets]),
+        np.append(np.ones(len(focal)), shares / used[found]),
+    )
+    order = np.argsort(members[1], kind="stable")
+
+    def weights(part: Partition) -> Array:
+        own = fitted.sample.rows(part)
+        by_person = part.sum_by_person(own, values[part.layout.source_rows[own.index]])
+        return np.asarray(by_person[part.rows.person] * fitted.sample.kept(part))
+
+    who, whom = ("treated", "controls") if estimand == "ATT" else ("controls", "treated")
+    remarks = [
+        f"Matched {len(focal):,} of {seeks.sum():,} {who} to {np.count_nonzero(used):,} of {(~seeks).sum():,} {whom}, "
+        f"{'with' if replace else 'without'} replacement"
+        + ("." if caliper is None else f", within {width:.4g} on the logit.")
+    ]
+    if len(focal) < seeks.sum():
+        remarks.append(
+            f"Left unmatched: {seeks.sum() - len(focal):,} {who}. The estimate describes only the matched."
+        )
+    if short := int((np.bincount(sets) < ratio).sum()):
+        remarks.append(f"{count(short, 'set has', 'sets have')} fewer than {ratio} matches.")
+    name = f"Matching weights for `{fitted.response.node.text}` ({estimand})"
+    result = from_recipe(Source(model, TREATMENT), Fixed(weights, "matching"), name, "matching")
+    return dataclasses.replace(
+        result, estimand=estimand, remarks=tuple(remarks), matched=MatchedSets(*(m[order] for m in members))
+    )
+
+
+def need_plain_score(model: Model, what: str) -> None:
+    """Refuse a model whose score cannot be matched or cut into classes."""
+    need_response(model)
+    model.need_binary(what)
+    need_one_decision(model, what)
+    if model.sampling:
+        raise OptionError(f"{what} does not take sampling weights. Use cp.weigh.")
+
+
+def _nearest(
+    score: Array, stratum: Array, ties: Array, seeks: Array, width: float, ratio: int, reuse: bool
+) -> tuple[Array, Array]:
+    """Greedy matches, as the seekers' and the matches' positions.
+
+    The pool is sorted, so the nearest is the first free one on either side. Pointers that skip the
+    taken ones, and shorten as they are followed, keep each search near constant time.
+    """
+    order = np.lexsort((ties, score, stratum))
+    pool = order[~seeks[order]]
+    starts = np.empty(len(score), dtype=int)
+    starts[order] = np.cumsum(~seeks[order])
+    seekers = np.flatnonzero(seeks)
+    seekers = seekers[np.lexsort((ties[seekers], -score[seekers]))]
+    # Position 0 and the last are sentinels in a stratum of their own.
+    scores, strata = [0.0, *score[pool].tolist(), 0.0], [-1, *stratum[pool].tolist(), -1]
+    down, up = list(range(len(scores))), list(range(len(scores)))
+    lows = starts[seekers].tolist()
+    highs = [low + 1 for low in lows]
+    own_scores, own_strata = score[seekers].tolist(), stratum[seekers].tolist()
+    matches: list[tuple[int, int]] = []
+    for _ in range(ratio):
+        for i, (value, group) in enumerate(zip(own_scores, own_strata, strict=True)):
+            low, high = lows[i], highs[i]
+            while down[low] != low:
+                down[low] = down[down[low]]
+                low = down[low]
+            while up[high] != high:
+                up[high] = up[up[high]]
+                high = up[high]
+            below = value - scores[low] if strata[low] == group else np.inf
+            above = scores[high] - value if strata[high] == group else np.inf
+            if min(below, above) > min(width, 1e300):
+                continue
+            chosen = low if below <= above else high
+            matches.append((i, chosen - 1))
+            lows[i], highs[i] = low - (chosen == low), high + (chosen == high)
+            if not reuse:
+                down[chosen], up[chosen] = chosen - 1, chosen + 1
+    who, whom = np.array(matches, dtype=int).reshape(-1, 2).T
+    return seekers[who], pool[whom]
