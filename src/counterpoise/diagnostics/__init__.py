@@ -1,0 +1,1 @@
+"""Show whether the weights worked."""

@@ -1,0 +1,392 @@
+"""Covariate balance between the arms, before and after weighting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.partition import Partition
+from counterpoise.diagnostics import balance_plots
+from counterpoise.diagnostics.covariates import MOST_CROSSED_LEVELS, Covariates, covariates_of, read_factors
+from counterpoise.diagnostics.distributions import distributions, largest_gaps, merged, resolution
+from counterpoise.diagnostics.imbalance import (
+    DENOMINATORS,
+    LARGE,
+    Imbalance,
+    arm_pairs,
+    correlations,
+    default_denominator,
+    differences,
+)
+from counterpoise.diagnostics.judged import judged_weights, source_of
+from counterpoise.diagnostics.moments import BASE, WEIGHT, Cells, Moments, moments
+from counterpoise.entry import check_number, expect, public
+from counterpoise.errors import OptionError, check_choice, count
+from counterpoise.formula.expression import Node, call, parse_expression
+from counterpoise.models.model import Model
+from counterpoise.models.variables import Variable, find_roles
+from counterpoise.result import Array, Result, Table, with_keys
+from counterpoise.weighting.recipes import TREATMENT
+from counterpoise.weighting.weights import Source, Weights
+
+_KS_OF_PRODUCTS_UP_TO = 5e6  # rows times products
+_MOST_CELLS = 2e7
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """Imbalance in every term, group and comparison."""
+
+    cells: Cells
+    names: list[str]
+    moments: Moments
+    imbalance: Imbalance
+    plain: Covariates  # without the dose, which `cells` has in front
+
+    @cached_property
+    def plain_names(self) -> list[str]:
+        """The columns and products that do not hold the dose."""
+        return [own.name for own in self.plain.columns] + self.plain.product_names()
+
+
+def measure(
+    weights: Weights,
+    source: Source,
+    covariates: Covariates,
+    products: bool,
+    *,
+    by: Variable | None = None,
+    weighting: str = "decision",
+    denominator: str | None = None,
+    raw: bool = False,
+    center: bool = True,
+) -> Measured:
+    """The numbers behind a balance table."""
+    response, plain = source.model.fitted.response, covariates
+    if not response.arms:
+        covariates = replace(
+            covariates, variables=[Variable(response.node, None, False), *covariates.variables]
+        )
+    cells = Cells(covariates, judged_weights(weights, source, weighting), by)
+    names = [own.name for own in covariates.columns] + (covariates.product_names() if products else [])
+    if len(names) * covariates.n_groups * cells.n_levels > _MOST_CELLS / 8:
+        raise OptionError(
+            f"That is {count(len(names), 'term')} in each of too many groups. Name fewer covariates."
+        )
+    found = moments(weights.cohort, cells, products, center)
+    if response.arms:
+        denominator = denominator or default_denominator(
+            weights.estimand if source.stage == TREATMENT else "ATE"
+        )
+        return Measured(
+            cells,
+            names,
+            found,
+            differences(
+                found,
+                arm_pairs(len(response.arms)),
+                denominator,
+                1 if response.focal is None else response.focal,
+                raw,
+            ),
+            plain,
+        )
+    own = np.zeros(len(names), dtype=bool)  # terms that hold the dose itself
+    own[0] = True
+    if products:
+        own[len(covariates.columns) :] = covariates.pairs[0] == 0
+    return Measured(
+        cells,
+        names,
+        found,
+        Imbalance(*(np.where(own, np.nan, values) for values in correlations(found))),
+        plain,
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Balance(Result):
+    """A row for each term, at each time and in each subgroup.
+
+    `flagged` marks a difference that is both large and beyond sampling noise, allowing for the size of the table.
+    """
+
+    heading: str
+    rows: pl.DataFrame
+    remarks: Sequence[str]
+    weights: Weights
+    cells: Cells
+    threshold: float
+
+    @property
+    def measure(self) -> str:
+        """The column that holds the imbalance: "smd", or "correlation" for a dose."""
+        return "smd" if "smd" in self.rows.columns else "correlation"
+
+    @cached_property
+    def worst(self) -> Table:
+        """For each term, the row with the largest imbalance after weighting, and its largest before."""
+        after, before = pl.col(self.measure).abs().fill_null(-1), pl.col(f"{self.measure}_unweighted")
+        rows = self.rows.with_columns(
+            before.get(before.abs().fill_null(-1).arg_max()).over("term"),
+            pl.col("flagged").any().over("term"),
+        ).filter(pl.int_range(pl.len()).over("term") == after.arg_max().over("term"))
+        order = {term: i for i, term in enumerate(self.rows["term"].unique(maintain_order=True))}
+        rows = rows.sort(pl.col("term").replace_strict(order)).drop(
+            pl.selectors.starts_with("mean_") & pl.selectors.float()
+        )
+        return Table("The worst imbalance of each term", rows)
+
+    def _shown(self) -> pl.DataFrame:
+        return self.worst.table
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw a Love plot for one decision, and a heat map for many."""
+        return self.plot_love(ax) if self.cells.covariates.pooled else self.plot_heatmap(ax)
+
+    def plot_love(self, ax: Any = None) -> Any:
+        """Draw each term's worst imbalance, before and after weighting."""
+        return balance_plots.love(
+            self.worst.table, self.measure, self.threshold, self.rows.height > self.worst.table.height, ax
+        )
+
+    def plot_heatmap(self, ax: Any = None) -> Any:
+        """Draw the imbalance of each term at each time."""
+        if self.cells.covariates.pooled:
+            raise OptionError("A heat map needs repeated decisions. Use .plot().")
+        return balance_plots.heatmap(self.rows, self.measure, self.weights.cohort.times, ax)
+
+    def plot_distribution(self, term: str, *, time: Any = None, ax: Any = None) -> Any:
+        """Draw one covariate's distribution in each arm, before and after weighting, at one time or over all."""
+        covariates, cohort = self.cells.covariates, self.weights.cohort
+        names, arms = [own.name for own in covariates.columns], covariates.fitted.response.arms
+        check_choice("term", term, names)
+        if not arms:
+            raise OptionError("A dose has no arms to draw. Use .plot().")
+        _, variable, level = covariates.columns[names.index(term)]
+        when = None if time is None or covariates.pooled else cohort.times.position(time)
+
+        def values(part: Partition, group: int, rows: Array | slice) -> Iterator[Array]:
+            if when in (None, group):
+                own = covariates.values(part)[variable][rows]
+                yield own if level is None else (own == level).astype(float)
+
+        curves = []
+        for weights in (covariates.fitted.sampling, self.cells.weights):
+            found = distributions(cohort, Cells(covariates, weights), values, 200)
+            if not found:
+                raise OptionError(f"Nobody is at risk at time {time}. Choose another.")
+            curves.append(merged([piece for pieces in found.values() for piece in pieces]))
+        return balance_plots.distribution(curves, term, arms, ax)
+
+
+@public
+def balance(
+    weights: Weights,
+    *,
+    covariates: str | Sequence[str] | None = None,
+    interactions: bool = False,
+    by: str | None = None,
+    history: int = 0,
+    model: Model | None = None,
+    weighting: str = "decision",
+    denominator: str | None = None,
+    binary: str = "standardized",
+    center: bool = True,
+    threshold: float = LARGE,
+) -> Balance:
+    """Compare covariates between the arms, before and after weighting, at every time.
+
+    Parameters
+    ----------
+    weights : Weights
+    covariates : str or list of str, optional
+        Columns or expressions to use in place of the model's own variables.
+    interactions : bool
+        Add all squares and pairwise products.
+    by : str, optional
+        A column whose levels are subgroups.
+    history : int
+        Add this many earlier values of each covariate that changes over time.
+    model : Model, optional
+        A censoring model behind the weights, to judge in place of the treatment model.
+    weighting : {"decision", "cumulative", "final"}
+        ``"decision"`` is the weight through the previous row times this row's unstabilised factor.
+    denominator : {"pooled", "treated", "control", "all", "weighted", "hedges"}, optional
+        Whose standard deviation divides a difference. By default it follows the estimand.
+    binary : {"standardized", "raw"}
+        ``"raw"`` gives an indicator's difference in proportions.
+    center : bool
+        Whether continuous variables are centred before products are formed.
+    threshold : float
+        The smallest imbalance that is flagged.
+
+    Returns
+    -------
+    Balance
+        Several arms are compared in pairs. A dose has `correlation` in place of `smd`.
+
+    Examples
+    --------
+    >>> import counterpoise as cp
+    >>> model = cp.fit("a ~ C(t) + l + lag(a)", cp.simulate(3000, seed=1), id="id", time="t")
+    >>> cp.balance(cp.weigh(model)).worst.table.filter("flagged")["term"].to_list()
+    ['l']
+    """
+    expect(weights, Weights, "weights from cp.weigh (or cp.from_values, for weights made elsewhere)")
+    check_choice("binary", binary, ("standardized", "raw"))
+    check_choice("denominator", denominator or "pooled", DENOMINATORS)
+    check_number("history", history, 0, 100, whole=True)
+    check_number("threshold", threshold, 0, 1e6)
+    cohort, source = weights.cohort, source_of(weights, model)
+    response = source.model.fitted.response
+    if not response.arms and (denominator or binary == "raw"):
+        raise OptionError(
+            "A dose is judged by correlations, so denominator= and binary= do not apply. Leave them out."
+        )
+    factors = None if covariates is None else read_factors(cohort, covariates)
+    chosen = covariates_of(source.model, cohort, factors)
+    if history:
+        chosen = covariates_of(source.model, cohort, factors, _earlier(source.model, chosen, history))
+    if not chosen.columns:
+        raise OptionError("There is no covariate to compare. Name some with covariates=.")
+    subgroup = _subgroup(source.model, weights, by)
+    found = measure(
+        weights,
+        source,
+        chosen,
+        interactions,
+        by=subgroup,
+        weighting=weighting,
+        denominator=denominator,
+        raw=binary == "raw",
+        center=center,
+    )
+
+    notes = [f"flagged marks an imbalance above {threshold:g} that is also beyond sampling noise."]
+    imbalance, cells = found.imbalance, found.cells
+    name = "smd" if response.arms else "correlation"
+    columns = {f"{name}_unweighted": imbalance.before, name: imbalance.after}
+    if response.arms:
+        columns |= _arm_columns(weights, found, center, notes)
+    group, pair, term = np.indices(imbalance.after.shape).reshape(3, -1)
+    table = pl.DataFrame(
+        {"term": np.array(found.names)[term], **{key: v.ravel() for key, v in columns.items()}},
+        nan_to_null=True,
+    )
+    table.insert_column(
+        table.width - 4 * bool(response.arms), pl.Series("flagged", imbalance.flagged(threshold).ravel())
+    )
+    if len(response.arms) > 2:
+        table.insert_column(
+            0,
+            pl.Series(
+                "comparison",
+                [f"{response.arms[a]} against {response.arms[b]}" for a, b in arm_pairs(cells.n_arms)],
+            ).gather(pair),
+        )
+    keys = chosen.group_keys(group // cells.n_levels)
+    if subgroup and subgroup.levels:
+        keys.append(subgroup.levels.series(subgroup.node.text).gather(group % cells.n_levels))
+    sizes = found.moments.size[BASE, :, :, 0]
+    shown = (sizes[:, 0] != 0 if not response.arms else sizes.sum(axis=1) > 0)[group]
+    if not response.arms:
+        shown &= np.isin(found.names, found.plain_names)[term]
+    elif one_arm := int(((sizes.min(axis=1) == 0) & (sizes.max(axis=1) > 0)).sum()):
+        notes.append(
+            f"{count(one_arm, 'stratum lacks', 'strata lack')} an arm, so there is nothing to compare there."
+        )
+    if interactions and len(cells.covariates.crossed) < len(cells.covariates.columns):
+        notes.append(f"Categories with more than {MOST_CROSSED_LEVELS} levels are left out of the products.")
+    if len(sizes) > 1 or imbalance.after.shape[1] > 1:
+        notes.append("Each term is printed where it is worst; .table has every row.")
+    return Balance(
+        f"Balance for `{response.node.text}`",
+        with_keys(keys, table).filter(shown),
+        notes,
+        weights,
+        cells,
+        threshold,
+    )
+
+
+def _earlier(model: Model, covariates: Covariates, depth: int) -> list[Node]:
+    cohort = model.cohort
+    if cohort.time is None:
+        raise OptionError("history= needs long data. Leave it out.")
+    roles = find_roles(
+        cohort, covariates.sample, [v.node for v in covariates.variables], model.fitted.response.node
+    )
+    lags = [
+        (parse_expression(f"lag({v.node.source}{f', {k}' if k > 1 else ''})"), v.is_category)
+        for v in covariates.variables
+        for k in range(1, depth + 1)
+        if roles[v.node].kind not in ("baseline", "time") and v.node.op != "missing"
+    ]
+    return [call("C", lag) if is_category else lag for lag, is_category in lags]
+
+
+def _subgroup(model: Model, weights: Weights, by: str | None) -> Variable | None:
+    if by is None:
+        return None
+    factors = read_factors(weights.cohort, by)
+    if len(factors) != 1 or factors[0].columns == [weights.cohort.time]:
+        raise OptionError("by= takes one column other than the time, by which the table is always split.")
+    (variable,) = covariates_of(
+        model, weights.cohort, [factors[0] if factors[0].op == "C" else call("C", factors[0])]
+    ).variables
+    if variable.levels and len(variable.levels.names) > 50:
+        raise OptionError(f'`{by}` has more than 50 levels. Group them, as in by="I({by} > 0)".')
+    return variable
+
+
+def _arm_columns(weights: Weights, found: Measured, center: bool, notes: list[str]) -> dict[str, Array]:
+    """The variance ratio, the Kolmogorov-Smirnov distance, and each arm's mean."""
+    cells, sums, cohort = found.cells, found.moments, weights.cohort
+    covariates, pairs = cells.covariates, arm_pairs(cells.n_arms)
+    first, second = map(list, zip(*pairs, strict=True))
+    with np.errstate(all="ignore"):
+        variances, means = sums.variance(WEIGHT), [sums.mean(kind) + sums.origin for kind in (BASE, WEIGHT)]
+        ratio = np.where(
+            sums.binary | (variances[:, second] == 0), np.nan, variances[:, first] / variances[:, second]
+        )
+    ks = np.where(sums.binary, np.abs(means[1][:, first] - means[1][:, second]), np.nan)
+    n_columns, terms = len(covariates.columns), np.flatnonzero(~sums.binary)
+    if (terms >= n_columns).sum() * cohort.n_rows > _KS_OF_PRODUCTS_UP_TO:
+        terms = terms[terms < n_columns]
+        notes.append("For speed, ks is left blank for products.")
+    origins = sums.origin[:: cells.n_levels, 0] * center
+
+    def columns(part: Partition, group: int, rows: Array | slice) -> Iterator[Array]:
+        def one(j: int, origin: float = 0) -> Array:
+            _, variable, level = covariates.columns[j]
+            values = covariates.values(part)[variable][rows]
+            return np.asarray(values == level if level is not None else values - origin if origin else values)
+
+        for term in terms:
+            if term < n_columns:
+                yield one(term)
+            else:
+                a, b = (covariates.crossed[side[term - n_columns]] for side in covariates.pairs)
+                yield one(a, origins[group, a]) * one(b, origins[group, b])
+
+    most = resolution(cohort, len(terms) * len(ks))
+    if most and len(terms):
+        notes.append(f"With this many rows, ks is exact only to within {2 / most:.2g}.")
+    curves = distributions(cohort, cells, columns, most) if len(terms) else {}
+    for (group, j), pieces in curves.items():
+        ks[group, :, terms[j]] = largest_gaps(merged(pieces), pairs)
+    return {
+        "variance_ratio": ratio,
+        "ks": ks,
+        **{
+            f"mean_{arm}{suffix}": mean[:, side]
+            for suffix, mean in zip(("_unweighted", ""), means, strict=True)
+            for arm, side in (("treated", first), ("control", second))
+        },
+    }

@@ -1,0 +1,86 @@
+"""The weights by which one model's balance is judged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from counterpoise.data.partition import Partition
+from counterpoise.errors import OptionError, check_choice
+from counterpoise.models.model import Model
+from counterpoise.result import Array
+from counterpoise.weighting.recipes import TREATMENT
+from counterpoise.weighting.weights import Source, Weights
+
+
+def source_of(weights: Weights, model: Model | None) -> Source:
+    """The treatment model, or whichever of the weights' models is named."""
+    if model is None:
+        return weights.treatment or weights.sources[0]
+    for source in weights.sources:
+        if isinstance(model, Model) and source.model.fitted.response.node == model.fitted.response.node:
+            return source
+    raise OptionError(
+        "model= must be one of the models behind these weights. Leave it out to judge the treatment."
+    )
+
+
+def judged_weights(
+    weights: Weights, source: Source, weighting: str = "decision"
+) -> Callable[[Partition], Array]:
+    """Weights on the model's rows at risk.
+
+    "decision" is the weight so far times this row's unstabilised factor. Under a correct model it makes
+    this row's treatment independent of the whole past, whatever the numerator.
+    """
+    check_choice("weighting", weighting, ("decision", "cumulative", "final"))
+    weighing, fitted, stage = weights.weighing, source.model.fitted, source.stage
+    numerator = source.numerator.fitted if source.numerator else None
+    if weighting != "decision" and stage != TREATMENT:
+        raise OptionError('Those who are lost weigh 0, so a censoring model needs weighting="decision".')
+    marginal = _marginal_dose(source) if numerator and not fitted.response.arms else None
+
+    def judged(part: Partition) -> Array:
+        rows = fitted.sample.rows(part)
+        if weighting != "decision":
+            values = weighing.values(part)
+            return (
+                values[rows.index]
+                if weighting == "cumulative"
+                else part.sum_by_person(part.rows, values * part.is_last())[rows.person]
+            )
+        if stage != TREATMENT:
+            own, logs = -fitted.log_density(part), weighing.recipe.log(part, stage - 1)
+        else:
+            own, logs = (
+                -numerator.log_density(part) if numerator else np.zeros(len(rows)),
+                weighing.recipe.log(part, stage),
+            )
+        if marginal is not None:  # a dose needs some numerator; this one depends on time alone
+            mean, variance = marginal[:, rows.time]
+            own = (
+                own - (fitted.observed(part) - mean) ** 2 / (2 * variance) - np.log(2 * np.pi * variance) / 2
+            )
+        return weighing.scaled(part, logs + part.spread(rows, own))[rows.index]
+
+    return lambda part: part.remember(judged, "values", lambda: judged(part))
+
+
+def _marginal_dose(source: Source) -> Array:
+    """The dose's mean and variance at each time."""
+    fitted, sizes = source.model.fitted, source.model.census.by_time
+
+    def moments(part: Partition) -> Array:
+        y = fitted.observed(part)
+        return fitted.sample.rows(part).sum_by_time(
+            fitted.sampling(part) * np.array([np.ones(len(y)), y, y**2])
+        )
+
+    sums = source.model.cohort.total(moments)
+    if source.model.one_decision:
+        sums, sizes = np.tile(sums.sum(axis=0), (len(sums), 1)), np.full(len(sums), sizes.sum())
+    with np.errstate(all="ignore"):
+        mean = sums[:, 1] / sums[:, 0]
+        variance = (sums[:, 2] / sums[:, 0] - mean**2) * sizes / (sizes - 1)
+    return np.array([mean, np.where(variance > 0, variance, 1)])

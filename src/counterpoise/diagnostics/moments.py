@@ -1,0 +1,123 @@
+"""Weighted moments of covariates, and of all their products, by group and arm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.diagnostics.covariates import Covariates
+from counterpoise.models.variables import Variable
+from counterpoise.result import Array
+
+BASE, WEIGHT, BASE_SQUARED, WEIGHT_SQUARED = range(4)
+
+
+class Moments(NamedTuple):
+    """Sums of 1, z and z², each with axes (kind of weight, group, arm, term), with z measured from `origin`."""
+
+    size: Array
+    first: Array
+    second: Array
+    origin: Array
+    binary: Array
+
+    def mean(self, kind: int) -> Array:
+        """The mean, from the origin."""
+        return np.asarray(self.first[kind] / self.size[kind])
+
+    def variance(self, kind: int) -> Array:
+        """The variance: p(1 - p) for an indicator, and otherwise corrected for the weights' concentration."""
+        square = self.second[kind] / self.size[kind]
+        spread = square - self.mean(kind) ** 2
+        spread = np.where(spread > 1e-12 * (square + 1e-12 * self.origin**2), spread, 0 * spread)
+        return np.asarray(np.where(self.binary, spread, spread / (1 - 1 / self.ess(kind))))
+
+    def ess(self, kind: int) -> Array:
+        """The effective sample size."""
+        return np.asarray(self.size[kind] ** 2 / self.size[kind + 2])
+
+    def noise(self) -> Array:
+        """The sampling variance of the weighted mean."""
+        mean, (size, first, second) = self.mean(WEIGHT), (sums[WEIGHT_SQUARED] for sums in self[:3])
+        return np.asarray((second - 2 * mean * first + mean**2 * size) / self.size[WEIGHT] ** 2)
+
+    def arms(self, chosen: slice) -> Moments:
+        """Some arms, pooled."""
+        size, first, second = (sums[:, :, chosen].sum(axis=2, keepdims=True) for sums in self[:3])
+        return Moments(size, first, second, self.origin, self.binary)
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """How rows are divided: by time, then by any subgroup, and then by arm.
+
+    A dose has no arms. It gets two channels in their place: all rows, and all rows times the dose.
+    """
+
+    covariates: Covariates
+    weights: Callable[[Partition], Array]
+    by: Variable | None = None
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.by.levels.names) if self.by and self.by.levels else 1
+
+    @property
+    def n_arms(self) -> int:
+        return len(self.covariates.fitted.response.arms) or 2
+
+    def of_rows(self, part: Partition) -> Array:
+        """Each row's subgroup and arm, as one code."""
+        fitted = self.covariates.fitted
+        arm = fitted.observed(part).astype(int) * bool(fitted.response.arms)
+        return arm + self.n_arms * self.by.codes(self.covariates.sample, part) if self.by else arm
+
+
+def moments(cohort: Cohort, cells: Cells, products: bool, center: bool = True) -> Moments:
+    """Moments of the columns and, from Gram matrices alone, of their squares and products."""
+    covariates, n_cells = cells.covariates, cells.n_levels * cells.n_arms
+    fitted, crossed, (left, right) = covariates.fitted, covariates.crossed, covariates.pairs
+    sizes, totals = covariates.totals(cohort)
+    origin = totals / np.maximum(sizes, 1e-300)[:, None]
+    shift = (origin * (covariates.binary | (not center)))[:, crossed]  # back from the mean to zero
+    n_columns, is_dose = len(covariates.columns), not fitted.response.arms
+    width = 1 + n_columns + products * len(left)
+
+    def sums(part: Partition) -> Array:
+        found = np.zeros((2, 4, covariates.n_groups, n_cells, width))
+        codes, base, weights = cells.of_rows(part), fitted.sampling(part), cells.weights(part)
+        for group, rows, z in covariates.blocks(part):
+            z -= origin[group, :, None]
+            flags = (codes[rows] == np.arange(n_cells)[:, None]).astype(float)
+            if is_dose:  # the dose is the first column
+                flags[1::2] = flags[::2] * z[0]
+            kinds = np.array([base[rows], weights[rows]])[:, None] * flags
+            kinds = np.concatenate([kinds, kinds**2])
+            own, stacked = found[:, :, group], kinds.reshape(4 * n_cells, -1)
+            own[0, :, :, 0] += kinds.sum(axis=2)
+            own[0, :, :, 1 : 1 + n_columns] += (stacked @ z.T).reshape(4, n_cells, -1)
+            own[1, :, :, 1 : 1 + n_columns] += (stacked @ (z * z).T).reshape(4, n_cells, -1)
+            for cell in np.flatnonzero(flags.any(axis=1)) if products else ():
+                inside = flags[cell] != 0
+                factors = z[crossed].compress(inside, axis=1) + shift[group, :, None]
+                for power, columns in enumerate((factors, factors * factors)):
+                    for kind in (BASE, WEIGHT, WEIGHT_SQUARED):
+                        gram = (columns * kinds[kind, cell].compress(inside)) @ columns.T
+                        own[power, kind, cell, 1 + n_columns :] += gram[left, right]
+        return found
+
+    first, second = cohort.total(sums).reshape(2, 4, -1, cells.n_arms, width)
+    origins = np.repeat(np.pad(origin, ((0, 0), (0, width - 1 - n_columns))), cells.n_levels, axis=0)[:, None]
+    both = covariates.binary[crossed][left] & covariates.binary[crossed][right]
+    return Moments(
+        first[..., :1],
+        first[..., 1:],
+        second[..., 1:],
+        origins,
+        np.append(covariates.binary, both)[: width - 1],
+    )

@@ -1,0 +1,118 @@
+"""Times and cells in which an arm never, or hardly ever, occurs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from counterpoise.data.values import show
+from counterpoise.entry import public
+from counterpoise.errors import OptionError
+from counterpoise.models.model import Model
+from counterpoise.result import Table, with_keys
+from counterpoise.weighting.weigh import focal_arm, need_response
+
+_MEANINGS = {
+    "never": "never: too many rows for chance. No interaction can repair this; restrict the study, trim, or use the ATO.",
+    "thin": "thin: so few rows that chance can explain it.",
+    "rare": "rare: the arm occurs, but on under 1% of the rows.",
+    "history": "history: fixed by time and past treatment alone, which only limits the strategies that can be compared.",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Positivity(Table):
+    """A row for each cell and the arm that it lacks. The time is null for a cell that lacks it at all times."""
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the best-filled cells."""
+        from counterpoise import style
+
+        table = self.rows.head(30)
+        timed = table.columns[0] != "cell"
+        names = [
+            f"{row['cell']}{f', time {show(time)}' if timed and time is not None else ''}: arm {row['arm']}"
+            for row, time in zip(table.iter_rows(named=True), table[:, 0], strict=True)
+        ]
+        with style.canvas(ax, style.height_for(names) + 0.3) as ax:
+            for status, colour in zip(
+                _MEANINGS, (style.RED, style.GREY, style.ORANGE, style.BLUE), strict=True
+            ):
+                if len(rows := (table["status"] == status).arg_true()):
+                    ax.barh(rows.to_numpy(), table["n"].gather(rows).to_numpy(), color=colour, label=status)
+            ax.set_yticks(range(len(names)), [style.label(name) for name in names])
+            ax.set(xlabel="Rows in the cell", ylim=(max(len(names), 1) - 0.4, -0.6), title=self.heading)
+            style.legend(ax)
+            return ax.figure
+
+
+@public
+def positivity(model: Model) -> Positivity:
+    """Find the times and covariate cells in which an arm never, or hardly ever, occurs.
+
+    The cells are the levels of each discrete predictor, overall and at each time, the pairs of levels,
+    and any other region that the fit takes to a limit.
+
+    Parameters
+    ----------
+    model : Model
+
+    Returns
+    -------
+    Positivity
+        `status` is ``"never"``, ``"thin"``, ``"rare"`` or ``"history"``.
+
+    Examples
+    --------
+    >>> import counterpoise as cp, polars as pl
+    >>> people = cp.simulate(1000, times=1, seed=1).with_columns(a=pl.max_horizontal("a", pl.col("age") > 65))
+    >>> cp.positivity(cp.fit("a ~ l + I(age > 65)", people)).table["status"].to_list()
+    ['never']
+    """
+    need_response(model)
+    arms = model.fitted.response.arms
+    if not arms:
+        raise OptionError(
+            "Positivity cells need arms, and a dose has none. Look at cp.balance and the weights' table."
+        )
+    cells = sorted(model.cells.found, key=lambda cell: list(_MEANINGS).index(cell.status))
+    schema = {"cell": pl.String, "arm": pl.String, "n": pl.Int64, "n_arm": pl.Int64, "status": pl.String}
+    table = pl.DataFrame(
+        [(c.label, arms[c.arm], c.n, c.n_arm, c.status) for c in cells], schema, orient="row"
+    )
+    if not model.one_decision:
+        times = model.cohort.times
+        table = with_keys(
+            [times.labels.alias(times.name or "").gather(pl.Series([c.time for c in cells], dtype=pl.Int64))],
+            table,
+        )
+    notes = [text for status, text in _MEANINGS.items() if status in table["status"]]
+    return Positivity(
+        "Cells that lack an arm" if cells else "Every arm occurs in every cell that was looked at",
+        table,
+        notes,
+    )
+
+
+def failures(model: Model, estimand: str | None) -> str | None:
+    """In words, the cells that never get an arm that the estimand needs. A censoring model has no estimand."""
+    response = model.fitted.response
+    if estimand in ("ATO", "ATM") or not response.arms:
+        return None
+    focal = 1 if estimand is None else focal_arm(model, estimand)
+    found = [cell for cell in model.cells.found if cell.status == "never" and cell.arm != focal]
+    if focal is not None and len(response.arms) > 2:  # a cell without the focal arm is outside the target
+        outside = {cell[:2] for cell in model.cells.found if cell.arm == focal and not cell.n_arm}
+        found = [cell for cell in found if cell[:2] not in outside]
+    if not found:
+        return None
+    where = model.cells.describe([cell for cell in found if cell.arm == found[0].arm])
+    if estimand is None:
+        return f"Everyone is lost (`{response.node.text}`) where {where}, so nobody can stand in for them. Restrict the study to the others, or shorten it."
+    return (
+        f"`{response.node.text}` is never {response.arms[found[0].arm]} where {where}, so the data cannot show what that "
+        f"would do there, and the {estimand} would be wrong. No interaction can repair this. Restrict the study to "
+        'the others; or, for one decision, use cp.trim or estimand="ATO".'
+    )
