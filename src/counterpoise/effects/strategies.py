@@ -1,0 +1,199 @@
+"""Treatment strategies, and the hypothetical rows on which everyone follows one."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from counterpoise.data.partition import Partition, made_up
+from counterpoise.data.values import show
+from counterpoise.effects.msm import Msm
+from counterpoise.errors import DesignError, OptionError, count, suggest, warn
+from counterpoise.formula.design import Design
+from counterpoise.formula.evaluate import Scope
+from counterpoise.formula.expression import Node, column
+from counterpoise.formula.matrix import Matrix
+from counterpoise.models.fitted import Resample
+from counterpoise.models.response import Response
+from counterpoise.models.variables import find_roles
+from counterpoise.result import Array
+from counterpoise.weighting.recipes import TREATMENT, Weighing
+from counterpoise.weighting.weigh import focal_arm
+from counterpoise.weighting.weights import Weights
+
+_BEYOND_CHANCE = 7  # expected followers, where none is seen
+
+
+class Strategy(NamedTuple):
+    """A name, the arm or dose at each time, and how many people followed it through each time."""
+
+    name: str
+    course: Array
+    followers: Array
+
+
+def read_strategy(weights: Weights, given: Any, until: int, name: str | None = None) -> Strategy:
+    """Understand "always", "never", one arm or dose, or a sequence; and refuse one that the data cannot speak to."""
+    if weights.treatment is None:
+        raise OptionError(
+            "These weights have no treatment model, so there is no strategy to set. Include cp.weigh(...)."
+        )
+    model, times = weights.model, weights.cohort.times
+    response = model.fitted.response
+    steps = list(given) if np.ndim(given) == 1 else [given] * len(times)
+    if not until < len(steps) <= len(times):
+        raise OptionError(
+            f"The strategy has {count(len(steps), 'step')}. Give one for each time, from the first to {times.names[until]}."
+        )
+    course = np.array([_arm(response, step) for step in steps + steps[-1:] * (len(times) - len(steps))])
+    name = name or (show(given) if not np.ndim(given) else ",".join(map(show, steps)))
+    if model.one_decision and np.ptp(course):
+        raise DesignError(f"The treatment is chosen once, so nobody can follow `{name}`. Give one arm.")
+    if model.absorbing and (np.diff(course) < 0).any():
+        raise DesignError(
+            f"The treatment never stops, so nobody can follow `{name}`. Give a strategy that does not stop it."
+        )
+    sample, weighing, once = model.fitted.sample, weights.weighing, model.one_decision
+
+    def tally(part: Partition) -> Array:
+        a, time = response.everywhere(sample.scope(part)), part.rows.time
+        a = np.where(np.isnan(a), a[part.baseline_rows], a) if once else a
+        follows, seen = a == course[time], weighing.values(part) > 0
+        placed = seen & (part.lag(follows, True))
+        return part.rows.sum_by_time(np.array([seen & (part.cum(~follows) == 0), placed, placed & follows]))
+
+    followers, placed, stepped = weights.cohort.total(tally).T
+    if response.arms:
+        moves = course * len(response.arms) + np.append(course[0], course[:-1])
+        for time in np.flatnonzero((stepped == 0) & (placed > 0)):
+            rate = stepped[moves == moves[time]].sum() / placed[moves == moves[time]].sum()
+            if time <= until and (
+                rate == 0 or placed[time] * rate > _BEYOND_CHANCE or not stepped[:time].any()
+            ):
+                raise DesignError(
+                    f"Nobody takes the step that `{name}` needs at {times.describe([time])}, although {placed[time]:,.0f} "
+                    "could have. The data say nothing about this strategy: give a sequence that people do follow."
+                )
+        if not followers[until] and np.ptp(course[: until + 1]) == 0 and not model.absorbing:
+            warn(
+                f"Nobody followed `{name}` to {times.describe([until])}, so its estimate rests on the model's form."
+            )
+    return Strategy(name, course, followers.astype(int))
+
+
+def _arm(response: Response, value: Any) -> float:
+    words = {"always": 1, "never": 0} if len(response.arms) == 2 else {} if response.arms else {"never": 0}
+    label = show(float(value) if isinstance(value, bool | np.bool_) else value)
+    if len(response.arms) == 2 and response.arms != ("0", "1") and label in ("0", "1"):
+        return float(label)  # formulas see the treatment as 0 and 1 too
+    if label in response.arms or label in words:
+        return float(response.arms.index(label) if label in response.arms else words[label])
+    if response.arms or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
+        raise OptionError(
+            f"{value!r} is not a strategy. "
+            + (suggest(label, [*words, *response.arms]) if response.arms else "Give a dose.")
+        )
+    return float(value)
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    """The target population's baseline covariates, carried over all times."""
+
+    design: Design
+    response: Response
+    by_time: Mapping[str, Array]  # columns that are functions of time
+    has_covariates: bool
+    weighing: Weighing
+    target: Callable[[Partition], Array]
+
+    def people(self, part: Partition, resample: Resample | None) -> tuple[Array, Array]:
+        """The people in the target population, and how much each counts."""
+        base = Weighing(self.weighing.recipe, self.weighing.sample, self.weighing.sampling, resample).base(
+            part
+        )
+        share = self.target(part)[part.first_rows]
+        people = np.flatnonzero(share > 0)
+        return people, (share * base[part.first_rows])[people]
+
+    def rows(self, part: Partition, people: Array, course: Array, times: Array) -> Matrix:
+        """The predictors at some times, had these people followed a course. Each time has them all, in order."""
+        first = part.first_rows[people]
+        made: Partition = made_up(
+            part.times,
+            np.full(len(part.times), len(people)),
+            part.levels,
+            lambda name: (
+                self.by_time[name][made.rows.time]
+                if name in self.by_time
+                else np.tile(part.fetch(name)[first], len(part.times))
+            ),
+        )
+        scope = Scope(made, self.design.sample.context, self.response.set_to(course[made.rows.time]))
+        matrix = self.design.build(scope, made.rows.where(np.isin(made.rows.time, times)))
+        if not np.isfinite(matrix.dense).all():
+            raise DesignError(
+                "A baseline covariate of the outcome model is missing for someone who was lost. Fill it in."
+            )
+        return matrix
+
+
+def make_world(result: Msm) -> World:
+    """Check that every column of the outcome model can be recomputed under a strategy."""
+    weights, design = result.weights, result.solution.problem.design
+    cohort, fitted = weights.cohort, weights.model.fitted
+    treatment = fitted.response.node
+
+    def needed(node: Node) -> list[Node]:
+        if node == treatment or node.op == "baseline":
+            return []
+        return [node] if node.op == "column" else [inner for arg in node.args for inner in needed(arg)]
+
+    if not any(treatment in factor.walk() for factor in design.formula.factors):
+        ready = "Write it in the formula, as in {0} or cum({0}); a ready-made column cannot be recomputed under a strategy."
+        raise DesignError(
+            f"The outcome model does not hold `{treatment.text}`. {ready.format(treatment.source)}"
+        )
+    columns = [
+        node
+        for factor in design.formula.factors
+        for node in needed(factor)
+        if node != column(cohort.time or "")
+    ]
+    roles = find_roles(cohort, fitted.sample, list(dict.fromkeys(columns)), treatment)
+    for node in (node for node, role in roles.items() if role.kind not in ("baseline", "time")):
+        raise DesignError(
+            f"A strategy cannot recompute `{node.text}`. Write treatment history in the formula, as in "
+            f"cum({treatment.source}) or lag({treatment.source}), and a covariate as baseline({node.source})."
+        )
+    by_time = {}
+    for name in (node.options[0] for node, role in roles.items() if role.kind == "time"):
+        seen = cohort.total(
+            lambda part, name=name: {s.time: [part.fetch(name)[s.rows.start]] for s in part.rows.steps}
+        )  # type: ignore[misc]
+        by_time[name] = np.array([seen[time][0] for time in range(len(cohort.times))])
+    names = {name for factor in design.formula.factors for name in factor.columns}
+    has_covariates = bool(names - {cohort.time, *treatment.columns, *by_time})
+    return World(design, fitted.response, by_time, has_covariates, weights.weighing, target_of(weights))
+
+
+def target_of(weights: Weights) -> Callable[[Partition], Array]:
+    """How much each row belongs to the estimand's population."""
+    fitted, recipe, estimand = weights.model.fitted, weights.weighing.recipe, weights.estimand
+    focal = focal_arm(weights.model, estimand)
+
+    def share(part: Partition) -> Array:
+        if estimand == "ATE":
+            return fitted.sample.kept(part).astype(float)
+        own = np.exp(recipe.log(part, TREATMENT))
+        return np.asarray(
+            own
+            if focal is None
+            else (own > 0) * (fitted.response.everywhere(fitted.sample.scope(part)) == focal)
+        )
+
+    return share
