@@ -1,0 +1,1 @@
+"""Compare treatment models, and search for their interactions. Nothing here sees the outcome."""

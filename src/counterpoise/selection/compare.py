@@ -1,0 +1,261 @@
+"""Several sets of weights side by side, judged on the same terms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.partition import Partition
+from counterpoise.diagnostics.balance import measure
+from counterpoise.diagnostics.covariates import Covariates, covariates_of
+from counterpoise.diagnostics.imbalance import LARGE
+from counterpoise.diagnostics.judged import source_of
+from counterpoise.effects.inference import PoissonResample
+from counterpoise.entry import check_number, expect, public
+from counterpoise.errors import FitError, OptionError, check_choice
+from counterpoise.formula.expression import call
+from counterpoise.models.fitted import Fitted
+from counterpoise.models.learners import FOLDS, folds_of
+from counterpoise.models.model import Model
+from counterpoise.result import Array, Result, Table
+from counterpoise.weighting.summary import describe_rows
+from counterpoise.weighting.weights import Weights
+
+_EXTREME = 0.01
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Result):
+    """A row for each specification. The first is the reference for `gain`."""
+
+    heading: str
+    rows: pl.DataFrame
+    remarks: Sequence[str]
+    models: Mapping[str, Model]
+
+    @public
+    def moved(self, name: str | None = None, n: int = 10) -> Table:
+        """The rows whose probability of what happened changes most, from the first specification to another.
+
+        Examples
+        --------
+        >>> import counterpoise as cp
+        >>> people = cp.simulate(500, times=1, seed=1)
+        >>> both = {f: cp.weigh(cp.fit(f, people)) for f in ("a ~ l + age", "a ~ l + age * sex")}
+        >>> cp.compare(both, replicates=0).moved(n=3).table.height
+        3
+        """
+        check_choice("name", name := name or list(self.models)[-1], self.models)
+        check_number("n", n, 1, 1e6, whole=True)
+        reference, other = next(iter(self.models.values())), self.models[name]
+        before, after, cohort = reference.fitted, other.fitted, other.cohort
+        nodes, id_name = list(dict.fromkeys([after.response.node, *after.design.formula.atoms])), cohort.id
+
+        def largest(part: Partition) -> pl.DataFrame:
+            old, new = (
+                part.spread(f.sample.rows(part), f.log_density(part), np.nan) for f in (before, after)
+            )
+            change = np.nan_to_num(np.abs(new - old))
+            rows = np.argpartition(-change, min(n, len(part)) - 1)[:n]
+            table = pl.DataFrame(
+                {"before": np.exp(old[rows]), "after": np.exp(new[rows]), "change": change[rows]}
+            )
+            return describe_rows(after.sample.scope(part), rows, id_name, nodes, table)
+
+        table = pl.concat(cohort.map(largest)).sort(["change", "row"], descending=[True, False]).head(n)
+        return Table(
+            f"Rows whose scores moved most under {name}", table, ["change is the absolute log ratio."]
+        )
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each specification's worst and mean imbalance."""
+        from counterpoise import style
+
+        names = [f"{row['name']} (ESS {row['ess']:,.0f})" for row in self.rows.iter_rows(named=True)]
+        with style.canvas(ax, style.height_for(names) + 0.4) as ax:
+            ax.plot(
+                self.rows["worst_imbalance"],
+                range(len(names)),
+                "D",
+                color=style.ORANGE,
+                markersize=5,
+                label="Worst",
+            )
+            ax.plot(
+                self.rows["mean_imbalance"],
+                range(len(names)),
+                "o",
+                color=style.BLUE,
+                markersize=5,
+                label="Mean",
+            )
+            ax.axvline(LARGE, color=style.GREY, linewidth=0.8, linestyle="--")
+            ax.set_yticks(range(len(names)), [style.label(name) for name in names])
+            ax.set(
+                xlim=(0, None),
+                ylim=(len(names) - 0.5, -0.5),
+                xlabel="Absolute imbalance over all terms",
+                title=self.heading,
+            )
+            style.legend(ax)
+            return ax.figure
+
+
+@public
+def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed: int = 0) -> Comparison:
+    """Compare specifications by balance, by the weights that they give, and by fit.
+
+    Balance is judged on every variable of any of the models, with all squares and products, at every time.
+
+    Parameters
+    ----------
+    specifications : dict
+        Weights for the same treatment and rows, by name. The first is the reference.
+    replicates : int
+        Resamples of people, with every model refitted, for `gain_stability`. 0 skips them.
+    seed : int
+
+    Returns
+    -------
+    Comparison
+        `gain` is the fall in worst imbalance from the reference, and `gain_stability` the share of
+        resamples in which it is positive. `extreme_scores` is the share of rows on which some arm has
+        under a 1% chance. `cv_log_loss` is cross-validated over 5 folds of people.
+
+    Examples
+    --------
+    >>> import counterpoise as cp
+    >>> visits = cp.simulate(2000, seed=1)
+    >>> formulas = {"common": "a ~ C(t) + l + lag(a)", "free": "a ~ C(t) * l + lag(a)"}
+    >>> both = {name: cp.weigh(cp.fit(f, visits, id="id", time="t")) for name, f in formulas.items()}
+    >>> cp.compare(both, replicates=10).table["gain_stability"].to_list()
+    [None, 1.0]
+    """
+    expect(specifications, Mapping, "a dict of weights by name")
+    check_number("replicates", replicates, 0, 1e5, whole=True)
+    check_number("seed", seed, 0, 2**62, whole=True)
+    if not specifications:
+        raise OptionError("There is nothing to compare. Give a dict of weights by name.")
+    for weights in specifications.values():
+        expect(weights, Weights, "weights from cp.weigh")
+    first = next(iter(specifications.values()))
+    cohort = first.cohort
+    for weights in specifications.values():
+        if weights.model.fitted.response.node != first.model.fitted.response.node:
+            raise OptionError("These weights are for different treatments. Compare specifications of one.")
+        cohort = cohort.joined(weights.cohort)
+    each = [replace(weights, cohort=cohort) for weights in specifications.values()]
+    factors = list(
+        dict.fromkeys(call("C", v.node) if v.is_category else v.node for w in each for v in w.model.variables)
+    )
+    if not factors:
+        raise OptionError("These models have no covariate to judge them on. Add some.")
+    shared = [covariates_of(weights.model, cohort, factors) for weights in each]
+    sizes = [_imbalance(weights, covariates) for weights, covariates in zip(each, shared, strict=True)]
+    stability, notes = _stability(each, shared, replicates, seed)
+    rows = []
+    for name, weights, own, stable in zip(specifications, each, sizes, stability, strict=True):
+        model = replace(weights.model, cohort=cohort)
+        estimated = model.fitted.solution is not None
+        rows.append(
+            {
+                "name": str(name),
+                "worst_imbalance": own.max(),
+                "mean_imbalance": own.mean(),
+                "gain": sizes[0].max() - own.max() if rows else np.nan,
+                "gain_stability": stable,
+                "ess": weights.ess,
+                "max_weight": weights.table["max"].max(),
+                "extreme_scores": _extreme_share(model),
+                "parameters": model.degrees if estimated else np.nan,
+                "aic": model.aic if estimated and not model.sampling else np.nan,
+                "cv_log_loss": _log_loss(model),
+            }
+        )
+    table = pl.DataFrame(rows).with_columns(pl.exclude("name").cast(pl.Float64).fill_nan(None))
+    if len({weights.estimand for weights in each}) > 1:
+        notes.append("The estimands differ, so these weights answer different questions.")
+    notes.append(
+        "Prefer the simplest specification whose balance is as good as any. Fit alone should not decide."
+    )
+    models = {
+        str(name): replace(weights.model, cohort=cohort)
+        for name, weights in zip(specifications, each, strict=True)
+    }
+    return Comparison("Specifications compared", table, notes, models)
+
+
+def _imbalance(weights: Weights, covariates: Covariates) -> Array:
+    after = measure(weights, source_of(weights, None), covariates, True).imbalance.after
+    return np.abs(after[np.isfinite(after)]) if np.isfinite(after).any() else np.array([np.nan])
+
+
+def _stability(
+    each: Sequence[Weights], shared: Sequence[Covariates], replicates: int, seed: int
+) -> tuple[Array, list[str]]:
+    """How often each specification beats the first, over resamples."""
+    worst, notes = np.full((replicates * (len(each) > 1), len(each)), np.nan), []
+    for number, row in enumerate(worst):
+        resample = PoissonResample(None, seed, number)
+        for j, (weights, covariates) in enumerate(zip(each, shared, strict=True)):
+            if weights.unstackable:  # these cannot be refitted quickly, so only the people change
+                again = replace(weights, weighing=replace(weights.weighing, resample=resample))
+            else:
+                try:
+                    weighing = weights.weighing.refit(weights.cohort, resample)
+                except FitError:
+                    continue
+                again = replace(weights, weighing=weighing)
+            row[j] = _imbalance(again, covariates).max()
+    if len(worst) and any(weights.unstackable for weights in each):
+        notes.append(
+            "Weights from matching, classes, a learner or elsewhere are held fixed in the resamples."
+        )
+    both = np.isfinite(worst) & np.isfinite(worst[:, :1])
+    if failed := int((~both).any(axis=1).sum()):
+        notes.append(f"{failed} of {replicates} resamples could not be fitted for every specification.")
+    with np.errstate(invalid="ignore"):
+        shares = (worst < worst[:, :1] - 1e-9).sum(axis=0) / both.sum(axis=0)
+    return np.append(np.nan, shares[1:]), notes
+
+
+def _extreme_share(model: Model) -> float:
+    fitted = model.fitted
+    if not fitted.response.arms:
+        return np.nan
+    return float(
+        model.cohort.total(lambda part: np.count_nonzero(fitted.shares(part).min(axis=0) < _EXTREME))
+        / model.n_rows
+    )
+
+
+def _outside_fold(fold: int, part: Partition) -> Array:
+    return np.asarray(folds_of(part) != fold, dtype=float)[part.rows.person]
+
+
+def _held_out_loss(fitted: Fitted, trained: Fitted, fold: int, part: Partition) -> Array:
+    weights = fitted.sampling(part) * (folds_of(part) == fold)[fitted.sample.rows(part).person]
+    # A model that calls something impossible, which then happens, has an infinite loss.
+    logs = np.where((logs := trained.log_density(part)) < -600, -np.inf, logs)
+    return np.array([-np.where(weights > 0, weights * logs, 0).sum(), weights.sum()])
+
+
+def _log_loss(model: Model) -> float:
+    """The mean log loss on people whom the fit did not see. A learner's scores are already such."""
+    fitted, cohort = model.fitted, model.cohort
+    try:
+        trained = [
+            fitted.refit(cohort, partial(_outside_fold, fold)) if fitted.solution else fitted
+            for fold in range(FOLDS)
+        ]
+    except FitError:
+        return np.nan
+    loss, size = np.sum(
+        [cohort.total(partial(_held_out_loss, fitted, own, fold)) for fold, own in enumerate(trained)], axis=0
+    )
+    return float(loss / size)

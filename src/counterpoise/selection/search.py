@@ -1,0 +1,264 @@
+"""Add, one at a time, the terms that remove real imbalance."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.partition import Partition
+from counterpoise.diagnostics.balance import Measured, measure
+from counterpoise.diagnostics.covariates import covariates_of
+from counterpoise.diagnostics.findings import size_of
+from counterpoise.diagnostics.imbalance import LARGE
+from counterpoise.diagnostics.moments import WEIGHT
+from counterpoise.diagnostics.screen import Candidate, screen
+from counterpoise.entry import check_number, public
+from counterpoise.errors import DesignError, FitError, OptionError
+from counterpoise.formula.expression import parse_expression, quote
+from counterpoise.formula.learn import is_time_only
+from counterpoise.formula.terms import Term, parse_formula, term_name
+from counterpoise.models.fit import refit
+from counterpoise.models.model import Model
+from counterpoise.result import Array, Result
+from counterpoise.weighting.factors import Factor
+from counterpoise.weighting.recipes import TREATMENT, Fixed
+from counterpoise.weighting.weigh import from_recipe, need_response, weigh
+from counterpoise.weighting.weights import Source
+
+_FALSE_ALARM = 0.05  # the chance of adding any needless term
+_LACK_OF_FIT = -np.log(0.01)
+_LEAST_ESS_KEPT = 0.1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Search(Result):
+    """The path of a search: a row for the start, and for each term added or passed over.
+
+    Attributes
+    ----------
+    model : Model
+    added : list of str
+    formula : str
+    """
+
+    rows: pl.DataFrame
+    model: Model
+    added: list[str]
+
+    @property
+    def formula(self) -> str:
+        return self.model.formula
+
+    @property
+    def title(self) -> str:
+        return f"Search for interactions\n{self.formula}"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (
+            "imbalance is the term's own, before it was added; worst is over all terms and times, afterwards.",
+        )
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the worst imbalance after each step."""
+        from counterpoise import style
+
+        path = self.rows.filter(pl.col("action").is_in(["start", "forced", "added"]))
+        names = [f"+ {term}" if term else "Start" for term in path["term"]]
+        with style.canvas(ax, style.height_for(names) + 0.3) as ax:
+            ax.plot(path["worst"], range(path.height), "o-", color=style.BLUE, markersize=4)
+            ax.set_yticks(range(path.height), [style.label(name) for name in names])
+            ax.axvline(LARGE, color=style.GREY, linewidth=0.8, linestyle="--")
+            ax.set(
+                xlim=(0, None),
+                ylim=(path.height - 0.5, -0.5),
+                xlabel="Worst imbalance",
+                title="The search path",
+            )
+            return ax.figure
+
+
+@public
+def search(
+    model: Model,
+    *,
+    force: str | Sequence[str] = (),
+    forbid: str | Sequence[str] = (),
+    threshold: float = 0.05,
+    steps: int = 20,
+) -> Search:
+    """Add the squares, products and time interactions that a model needs for balance.
+
+    A term is added only if the evidence for it is beyond what so many candidates would give by chance,
+    its imbalance is above `threshold`, adding it lessens that, and overlap survives. A slope that changes
+    gets the simplest shape that fits: a trend, a cubic, or one for each time. The outcome is never seen.
+
+    Parameters
+    ----------
+    model : Model
+        The start. All its terms are kept.
+    force, forbid : str or list of str
+        Terms to add whatever the data say, and terms never to add. Forbidding ``"C(t):x"`` or
+        ``"t:x"`` rules out every shape over time for `x`.
+    threshold : float
+        The smallest imbalance worth a term.
+    steps : int
+        The most terms to add.
+
+    Returns
+    -------
+    Search
+
+    Examples
+    --------
+    >>> import counterpoise as cp
+    >>> model = cp.fit("a ~ C(t) + l + lag(a) + age + sex", cp.simulate(3000, seed=1), id="id", time="t")
+    >>> sorted(cp.search(model).added)
+    ['age:sex', 't:l']
+    """
+    need_response(model)
+    model.need_estimates("search")
+    check_number("threshold", threshold, 0, 1e6)
+    check_number("steps", steps, 0, 1000, whole=True)
+    time, start = model.cohort.time, {frozenset(term) for term in model.fitted.design.formula.terms}
+    forced, forbidden = _terms(force), _terms(forbid)
+    for name in (name for term in forbidden for factor in term for name in factor.columns):
+        model.cohort.source.find(name)
+    barred = {_signature(term, time) for term in forbidden}
+    if clash := [term for term in forced if _signature(term, time) in barred]:
+        raise OptionError(f"`{term_name(clash[0])}` is both forced and forbidden. Choose one.")
+    measured = _measure(model)
+    path = [_row("start", "", None, model, measured)]
+    if forced:
+        model = refit(model, model.fitted.design.formula.plus(forced))
+        measured = _measure(model)
+        path.append(_row("forced", " + ".join(map(term_name, forced)), None, model, measured))
+    tried: set[Term] = set()
+    for _ in range(steps):
+        for candidate, terms in _proposals(model, measured, threshold):
+            if terms[-1] in tried or any(_signature(term, time) in barred for term in terms):
+                continue
+            tried.add(terms[-1])
+            before = _largest(size_of(candidate, measured).after)
+            try:
+                larger = refit(model, model.fitted.design.formula.plus(terms))
+                after = _measure(larger)
+            except (FitError, DesignError):
+                path.append(_row("passed over: no fit", term_name(terms[-1]), before, model, measured))
+                continue
+            reason = _objection(
+                model, larger, measured, after, _largest(size_of(candidate, after).after) < before
+            )
+            path.append(
+                _row(
+                    f"passed over: {reason}" if reason else "added",
+                    term_name(terms[-1]),
+                    before,
+                    larger,
+                    after,
+                )
+            )
+            if not reason:
+                model, measured = larger, after
+                break
+        else:
+            break
+    schema = {
+        "action": pl.String,
+        "term": pl.String,
+        **dict.fromkeys(("imbalance", "worst", "ess", "parameters"), pl.Float64),
+    }
+    added = [term_name(term) for term in model.fitted.design.formula.terms if frozenset(term) not in start]
+    return Search(pl.DataFrame(path, schema, orient="row"), model, added)
+
+
+def _terms(given: str | Sequence[str]) -> list[Term]:
+    return [
+        term
+        for text in ([given] if isinstance(given, str) else given)
+        for term in parse_formula(text, response=False).terms
+        if term
+    ]
+
+
+def _signature(term: Term, time: str | None) -> tuple[frozenset[Any], bool]:
+    """What a term is made of, whatever its coding or its shape over time."""
+    return frozenset(atom for factor in term for atom in factor.atoms), any(
+        f.atoms != [f] and f.op != "C" and not is_time_only(f, time) for f in term
+    )
+
+
+def _measure(model: Model) -> Measured:
+    """Balance under each row's own inverse probability, which is free of the noise of earlier rows."""
+    if model.family == "gaussian":
+        weights = weigh(model)
+    else:
+        factor = Factor(model.fitted)
+
+        def own(part: Partition) -> Array:
+            return part.spread(factor.fitted.sample.rows(part), np.exp(factor.log(part)))
+
+        weights = from_recipe(Source(model, TREATMENT), Fixed(own, "search"), "", None)
+    return measure(weights, weights.sources[0], covariates_of(model, model.cohort), True)
+
+
+def _proposals(model: Model, measured: Measured, threshold: float) -> Iterator[tuple[Candidate, list[Term]]]:
+    """Each worthwhile candidate, with the terms that it brings: any missing lower-order ones, and then itself."""
+    candidates, looks = screen(model.cohort, measured.plain)
+    design, time = model.fitted.design, quote(model.cohort.time or "")
+    present = {atom for term in design.formula.terms if len(term) == 1 for atom in term[0].atoms}
+    for candidate in itertools.takewhile(lambda c: c.surprise > np.log(looks / _FALSE_ALARM), candidates):
+        if _largest(size_of(candidate, measured).after) <= threshold:
+            continue
+        term = candidate.term
+        lower: list[Term] = [
+            (factor,) for factor in term if len(term) > 1 and not set(factor.atoms) <= present
+        ]
+        if candidate.shapes:
+            _, beyond_trend, beyond_cubic = candidate.shapes
+            if model.fitted.method != "smooth" and model.cohort.times.is_numeric:
+                if beyond_trend < _LACK_OF_FIT and design.active.sum() > 2:
+                    term = (parse_expression(time), *term[1:])
+                elif beyond_cubic < _LACK_OF_FIT and design.active.sum() > 5:
+                    term = (parse_expression(f"bs({time}, df=3)"), *term[1:])
+            own_intercepts = not design.predictors[0] and model.fitted.problem.space.shapes[0].is_free
+            lower = [*([] if own_intercepts else [term[:1]]), *(t for t in lower if t != candidate.term[:1])]
+        if frozenset(term) not in map(frozenset, design.formula.terms):
+            yield candidate, [*lower, term]
+
+
+def _objection(model: Model, larger: Model, before: Measured, after: Measured, helps: bool) -> str | None:
+    if _ess(after) < _LEAST_ESS_KEPT * _ess(before):
+        return "wrecks overlap"
+    if larger.fitted.problem.limits:
+        never = [
+            sum(cell.n for cell in each.cells.found if cell.status == "never") for each in (model, larger)
+        ]
+        if (
+            never[1] > never[0]
+            or (len(larger.fitted.problem.limits) > len(model.fitted.problem.limits)
+            and never[1])
+        ):
+            return "wrecks overlap"
+    return None if helps else "balance no better"
+
+
+def _largest(values: Array) -> float:
+    return float(np.nan_to_num(np.abs(values)).max(initial=0))
+
+
+def _ess(measured: Measured) -> float:
+    with np.errstate(all="ignore"):
+        sizes = measured.moments.ess(WEIGHT)
+    return float(np.nansum(sizes if measured.plain.fitted.response.arms else sizes[:, 0]))
+
+
+def _row(
+    action: str, term: str, imbalance: float | None, model: Model, measured: Measured
+) -> tuple[Any, ...]:
+    return action, term, imbalance, _largest(measured.imbalance.after), _ess(measured), float(model.degrees)
