@@ -5,7 +5,8 @@ from __future__ import annotations
 import html
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -19,12 +20,15 @@ _ROWS_SHOWN = 40
 
 
 class Result:
-    """An immutable result with a title, a table and notes on what was done."""
+    """An immutable result with a title, a table and notes on what was done.
+
+    A subclass sets `heading`, `rows` and `remarks`, or overrides the properties that read them.
+    """
 
     @property
     def title(self) -> str:
         """What the table holds."""
-        raise NotImplementedError
+        return str(vars(self)["heading"])
 
     @property
     def table(self) -> pl.DataFrame:
@@ -33,12 +37,12 @@ class Result:
 
     @property
     def _table(self) -> pl.DataFrame:
-        raise NotImplementedError
+        return cast(pl.DataFrame, vars(self)["rows"])
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What was counted, left out or assumed on the way."""
-        return ()
+        return tuple(vars(self).get("remarks", ()))
 
     def to_pandas(self) -> Any:
         """The table as a pandas DataFrame."""
@@ -63,7 +67,9 @@ class Result:
         title = html.escape(self.title).replace("\n", "<br>")
         paragraphs = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
         # The classes stop notebooks from typesetting a label that holds dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{title}</b>{html_table(table)}{paragraphs}</div>'
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{title}</b>{html_table(table)}{paragraphs}</div>'
+        )
 
     def _abridged(self) -> tuple[pl.DataFrame, tuple[str, ...]]:
         table = self._shown()
@@ -72,26 +78,31 @@ class Result:
         return table.head(_ROWS_SHOWN), (*more, *self.notes)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Table(Result):
     """A result that is no more than its table and notes."""
 
-    def __init__(self, title: str, table: pl.DataFrame, notes: Sequence[str] = ()) -> None:
-        self.__dict__.update(_title=title, _rows=table, _notes=tuple(notes))
-
-    @property
-    def title(self) -> str:
-        return str(self.__dict__["_title"])
-
-    @property
-    def _table(self) -> pl.DataFrame:
-        return pl.DataFrame(self.__dict__["_rows"])
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return tuple(self.__dict__["_notes"])
+    heading: str
+    rows: pl.DataFrame
+    remarks: Sequence[str] = ()
 
 
-def estimates(terms: Sequence[str], estimate: Array, std_error: Array, *, ratio: bool = False) -> pl.DataFrame:
+def with_keys(keys: Sequence[pl.Series], table: pl.DataFrame) -> pl.DataFrame:
+    """Put columns named by the user in front of a table. One that clashes gains an underscore."""
+    taken = set(table.columns)
+    named = []
+    for key in keys:
+        name = key.name
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        named.append(key.alias(name))
+    return pl.DataFrame([*named, *table])
+
+
+def estimates(
+    terms: Sequence[str], estimate: Array, std_error: Array, *, ratio: bool = False
+) -> pl.DataFrame:
     """The standard table of estimates, with normal 95% intervals. NaN becomes null.
 
     With `ratio`, the inputs are logarithms: the estimate and interval are exponentiated, and the

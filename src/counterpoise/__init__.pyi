@@ -1,0 +1,95 @@
+from .data.files import DataFile
+from .data.stores import Local
+from .diagnostics.balance import Balance, balance
+from .diagnostics.calibration import Calibration, calibration
+from .diagnostics.findings import Findings, diagnose
+from .diagnostics.overlap import Overlap, overlap
+from .diagnostics.positivity import Positivity, positivity
+from .effects.contrasts import Effect, contrast
+from .effects.curves import RiskCurves
+from .effects.effect import effect
+from .effects.msm import Msm, msm
+from .effects.sensitivity import Sensitivity, e_value, sensitivity
+from .effects.survival import kaplan_meier, risk_curves
+from .errors import (
+    CounterpoiseError,
+    CounterpoiseWarning,
+    DataError,
+    DesignError,
+    FitError,
+    FormulaError,
+    OptionError,
+)
+from .models.fit import fit, from_coefficients
+from .models.hypotheses import common_slope_test, joint_test
+from .models.model import Model
+from .models.odds import OddsRatios, intercepts, odds_ratios
+from .models.recenter import recenter
+from .reporting.report import Report, report
+from .result import Table
+from .selection.compare import Comparison, compare
+from .selection.search import Search, search
+from .simulation import simulate
+from .weighting.matching import match
+from .weighting.strata import subclassify, trim
+from .weighting.weigh import from_values, truncate, weigh, weigh_censoring
+from .weighting.weights import Weights
+
+__version__: str
+__all__ = [
+    "Balance",
+    "Calibration",
+    "Comparison",
+    "CounterpoiseError",
+    "CounterpoiseWarning",
+    "DataError",
+    "DataFile",
+    "DesignError",
+    "Effect",
+    "Findings",
+    "FitError",
+    "FormulaError",
+    "Local",
+    "Model",
+    "Msm",
+    "OddsRatios",
+    "OptionError",
+    "Overlap",
+    "Positivity",
+    "Report",
+    "RiskCurves",
+    "Search",
+    "Sensitivity",
+    "Table",
+    "Weights",
+    "balance",
+    "calibration",
+    "common_slope_test",
+    "compare",
+    "contrast",
+    "diagnose",
+    "e_value",
+    "effect",
+    "fit",
+    "from_coefficients",
+    "from_values",
+    "intercepts",
+    "joint_test",
+    "kaplan_meier",
+    "match",
+    "msm",
+    "odds_ratios",
+    "overlap",
+    "positivity",
+    "recenter",
+    "report",
+    "risk_curves",
+    "search",
+    "sensitivity",
+    "simulate",
+    "subclassify",
+    "trim",
+    "truncate",
+    "weigh",
+    "weigh_censoring",
+]

@@ -1,0 +1,125 @@
+"""How plots look. Figures are made without pyplot, so no window opens and no global state changes."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from counterpoise.result import printable
+
+BLUE, ORANGE, GREY, RED = "#0072B2", "#D55E00", "#8A8A8A", "#B2182B"
+COLOURS = (
+    BLUE,
+    ORANGE,
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#333333",
+)  # safe for colour-blind readers
+_SETTINGS: Any = {
+    "text.parse_math": False,  # a dollar sign in a label is text
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "svg.hashsalt": "counterpoise",
+    "svg.fonttype": "none",
+}
+
+
+class Plot(Figure):
+    """A figure that shows itself in a notebook."""
+
+    def _repr_png_(self) -> bytes:
+        return render(self, "png")
+
+
+@contextmanager
+def canvas(ax: Any, height: float = 3.6, width: float = 6.8) -> Iterator[Any]:
+    """The caller's axes, or new ones, to draw on in the house style."""
+    with matplotlib.rc_context(_SETTINGS):
+        ax = ax if ax is not None else Plot(figsize=(width, height), layout="constrained").subplots()
+        yield ax
+        for text in ax.figure.findobj(matplotlib.text.Text):
+            text.set_parse_math(False)
+
+
+def render(figure: Figure, form: str) -> bytes:
+    """A figure as SVG, PNG or PDF, the same on every run."""
+    buffer, dates = io.BytesIO(), {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "Glyph .* missing"
+        )  # SVG keeps the text, and the browser has the font
+        figure.savefig(buffer, format=form, dpi=200, metadata=dates.get(form))
+    return buffer.getvalue()
+
+
+def label(text: object, width: int = 38) -> str:
+    """A label on at most two lines, with the middle of a longer one left out."""
+    plain = printable(str(text))
+    if len(plain) > 2 * width - 8:
+        plain = f"{plain[: width - 5]}…{plain[5 - width :]}"
+    return "\n".join(textwrap.wrap(plain, width)) or plain
+
+
+def colour(index: int) -> str:
+    """The colour of a series."""
+    return COLOURS[index % len(COLOURS)]
+
+
+def time_ticks(axis: Any, names: Sequence[str], title: str | None) -> None:
+    """Label positions 0, 1, 2, ... with as many times as fit."""
+    step = int(np.ceil(len(names) / min(12, max(3, 60 // max(map(len, names))))))
+    axis.set_ticks(range(0, len(names), step), [label(name, 16) for name in names[::step]])
+    axis.set_label_text(label(title or "", 60))
+
+
+def log_axis(ax: Any, which: str) -> None:
+    """A logarithmic axis labelled with plain numbers."""
+    getattr(ax, f"set_{which}scale")("log")
+    low, high = getattr(ax, f"get_{which}lim")()
+    axis = getattr(ax, f"{which}axis")
+    if high / low > 4:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    else:
+        axis.set_major_locator(matplotlib.ticker.MaxNLocator(6))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def legend(ax: Any) -> None:
+    """A legend beside the axes, where it hides nothing."""
+    handles, names = ax.get_legend_handles_labels()
+    if handles:
+        ax.legend(handles[:16], names[:16], loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
+
+
+def forest(ax: Any, names: Sequence[object], estimate: Any, low: Any, high: Any, null: float | None) -> None:
+    """Estimates with their intervals, one above another."""
+    rows = np.arange(len(names))
+    ax.hlines(rows, low, high, color=BLUE)
+    ax.plot(estimate, rows, "o", color=BLUE, markersize=4)
+    ax.set_yticks(rows, [label(name) for name in names])
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    if null is not None:
+        ax.axvline(null, color=GREY, linewidth=0.8)
+
+
+def height_for(names: Sequence[object]) -> float:
+    """A figure height at which these row labels do not touch."""
+    lines = max((label(name).count("\n") + 1 for name in names), default=1)
+    return 1.2 + len(names) * (0.05 + 0.14 * lines)
