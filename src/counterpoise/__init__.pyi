@@ -20,7 +20,8 @@ from .errors import (
     FormulaError,
     OptionError,
 )
-from .models.fit import fit, from_coefficients
+from .models.fit import fit
+from .models.given import from_coefficients
 from .models.hypotheses import common_slope_test, joint_test
 from .models.model import Model
 from .models.odds import OddsRatios, intercepts, odds_ratios

@@ -11,6 +11,9 @@ from inspect import currentframe
 class CounterpoiseError(Exception):
     """Root of every error. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class DataError(CounterpoiseError):
     """The table or file cannot be used as it is."""
@@ -41,7 +44,7 @@ def warn(message: str) -> None:
     frame, level = currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("counterpoise."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, CounterpoiseWarning, stacklevel=level)
+    warnings.warn(printable(message), CounterpoiseWarning, stacklevel=level)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -69,3 +72,8 @@ def listing(items: Iterable[object], most: int = 6) -> str:
 def count(n: float, noun: str, plural: str | None = None) -> str:
     """`1 row`, `2 rows`."""
     return f"{int(n):,} {noun if n == 1 else plural or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a label cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -13,6 +13,8 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
+from counterpoise.errors import printable
+
 Array = NDArray[Any]
 
 Z_95 = float(ndtri(0.975))
@@ -50,7 +52,8 @@ class Result:
 
         return pandas.DataFrame({column.name: column.to_numpy() for column in self.table})
 
-    def _shown(self) -> pl.DataFrame:
+    def summary(self) -> pl.DataFrame:
+        """The rows and columns that are printed."""
         return self.table
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -72,7 +75,7 @@ class Result:
         )
 
     def _abridged(self) -> tuple[pl.DataFrame, tuple[str, ...]]:
-        table = self._shown()
+        table = self.summary()
         hidden = table.height - _ROWS_SHOWN
         more = (f"{hidden:,} more rows are in .table.",) if hidden > 0 else ()
         return table.head(_ROWS_SHOWN), (*more, *self.notes)
@@ -120,19 +123,14 @@ def estimates(
     return pl.DataFrame({"term": pl.Series(terms, dtype=pl.String), **columns}, nan_to_null=True)
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, so that a label cannot drive the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def cell(value: object) -> str:
+def cell(value: object, digits: int = 5) -> str:
     """One table cell as text."""
     if value is None:
         return "–"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.5g}"
+        return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
     return printable(str(value))
 
 
@@ -148,15 +146,40 @@ def text_table(table: pl.DataFrame) -> str:
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
-def html_table(table: pl.DataFrame) -> str:
+def html_table(table: pl.DataFrame, headers: Sequence[str] | None = None, digits: int = 5) -> str:
     """A table in HTML, with every cell escaped."""
     if table.is_empty():
         return ""
     styles = ["" if kind.is_numeric() else ' class="text" style="text-align:left"' for kind in table.dtypes]
 
-    def line(tag: str, values: Sequence[object]) -> str:
-        cells = (f"<{tag}{s}>{html.escape(cell(v))}</{tag}>" for s, v in zip(styles, values, strict=True))
+    def line(tag: str, texts: Sequence[str]) -> str:
+        cells = (
+            f"<{tag}{style}>{html.escape(text)}</{tag}>" for style, text in zip(styles, texts, strict=True)
+        )
         return f"<tr>{''.join(cells)}</tr>"
 
-    body = "".join(line("td", row) for row in table.iter_rows())
-    return f"<table><thead>{line('th', table.columns)}</thead><tbody>{body}</tbody></table>"
+    body = "".join(
+        line("td", row) for row in zip(*(_aligned(column, digits) for column in table), strict=True)
+    )
+    return f"<table><thead>{line('th', [printable(h) for h in headers or table.columns])}</thead><tbody>{body}</tbody></table>"
+
+
+def _aligned(column: pl.Series, digits: int) -> list[str]:
+    """A column's cells, with the same decimals in each where that loses little."""
+    sizes = np.abs(column.drop_nulls().to_numpy()) if column.dtype.is_float() else np.empty(0)
+    sizes = sizes[np.isfinite(sizes) & (sizes > 1e-12)]
+    if column.name == "p_value":
+        return [cell(p) if p is None else "<0.001" if p < 0.001 else f"{p:.3f}" for p in column]
+    if not len(sizes) or not 1e-4 < sizes.max() < 1e12 or not (sizes % 1).any():
+        return [cell(value, 12 if len(sizes) and sizes.max() >= 1 else digits) for value in column]
+    decimals = int(
+        np.clip(digits - 1 - np.floor(np.log10(np.median(sizes))), 0, digits + (sizes.max() < 0.02) * 2)
+    )
+    # A small coefficient must not be rounded away.
+    keeps = column.name in ("estimate", "std_error", "conf_low", "conf_high")
+    return [
+        cell(value, 2)
+        if value is None or (keeps and 0 < abs(value) < 10 ** (0.5 - decimals))
+        else f"{value:z,.{decimals}f}"
+        for value in column
+    ]

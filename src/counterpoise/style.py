@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from counterpoise.result import printable
+from counterpoise.errors import printable
 
 BLUE, ORANGE, GREY, RED = "#0072B2", "#D55E00", "#8A8A8A", "#B2182B"
 COLOURS = (
@@ -59,7 +59,10 @@ def canvas(ax: Any, height: float = 3.6, width: float = 6.8) -> Iterator[Any]:
 
 def render(figure: Figure, form: str) -> bytes:
     """A figure as SVG, PNG or PDF, the same on every run."""
-    buffer, dates = io.BytesIO(), {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+    buffer, dates = (
+        io.BytesIO(),
+        {"svg": dict.fromkeys(("Date", "Creator", "Format", "Type")), "pdf": {"CreationDate": None}},
+    )
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings(
             "ignore", "Glyph .* missing"

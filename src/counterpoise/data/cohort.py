@@ -61,6 +61,10 @@ class Cohort:
         found = self.total(lambda part: examples(part, task(part)))
         return tally(found)
 
+    def fingerprint(self, names: Sequence[str]) -> int:
+        """A checksum of the ids, times and some columns."""
+        return self.total(partial(_fingerprint, names)) % 2**64
+
     def joined(self, other: Cohort) -> Cohort:
         """A cohort that has the columns of both, if they hold the same rows."""
         if other is self:
@@ -74,10 +78,7 @@ class Cohort:
             both = open_cohort(source, self.id, self.time, self.store.loaded, self.executor)
         shared += [name for name in other.store.loaded if has(self.source, name) and name not in shared]
         both.require(other.store.loaded)
-        if (
-            both.total(partial(_fingerprint, shared)) % 2**64
-            != other.total(partial(_fingerprint, shared)) % 2**64
-        ):
+        if both.fingerprint(shared) != other.fingerprint(shared):
             raise _mismatch()
         return both
 
@@ -98,6 +99,13 @@ def open_cohort(
         raise OptionError(f"id= and time= both name `{id}`. Give two different columns.")
     names = [name for name in dict.fromkeys(names) if name != time]
     keys = [name for name in (id, time) if name is not None]
+    if isinstance(data, Cohort):
+        if (id, time) != (data.id, data.time) or executor not in (None, data.executor):
+            raise OptionError(
+                "A model brings its own id, time and executor. Leave them out, or give the table itself."
+            )
+        data.require(names)
+        return data
     source = open_source(data, [*keys, *names], [id] if id else [])
     for name in (*keys, *names):
         source.find(name)

@@ -10,13 +10,14 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 
+import charset_normalizer
 import polars as pl
 
 from counterpoise.data.sources import Source, fold, reading
 from counterpoise.errors import DataError, count
 
 SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe"}
-MAX_TEXT_BYTES = 4 << 30
+MAX_TEXT_BYTES = 2 << 30
 _HEADER_SEARCH = 100
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "."]
 
@@ -120,7 +121,7 @@ def read_delimited(
     header_row: int | None,
 ) -> Source:
     """Read a CSV or TSV file. The header is the first row that holds the wanted columns."""
-    lines = io.StringIO(_decode(path), newline=None)
+    lines = io.StringIO(read_text(path, MAX_TEXT_BYTES, "Convert it to Parquet."), newline=None)
     top = list(islice(lines, max(_HEADER_SEARCH, header_row or 0)))
     with reading(path, [csv.Error]):
         candidates = [
@@ -172,18 +173,15 @@ def _checked_rows(path: Path, body: str, mark: str, width: int, skipped: int) ->
     return rows
 
 
-def _decode(path: Path) -> str:
-    import charset_normalizer
-
-    with (
-        reading(path, [EOFError, zlib.error]),
-        (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file,
-    ):
-        pieces = list(islice(iter(lambda: file.read(1 << 26), b""), (MAX_TEXT_BYTES >> 26) + 1))
-    if sum(map(len, pieces)) > MAX_TEXT_BYTES:
-        raise DataError(f"{path} holds more than {MAX_TEXT_BYTES >> 30} GiB of text. Convert it to Parquet.")
+def read_text(path: Path, most: int, remedy: str) -> str:
+    """A text file, or a gzip of one, in UTF-8, UTF-16 or Windows-1252."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with reading(path, [EOFError, zlib.error, ValueError]), opener(path, "rb") as file:
+        content = b"" if path.stat().st_size > most else file.read(most + 1)
+        if max(len(content), path.stat().st_size) > most:
+            raise DataError(f"{path} holds more than {most >> 20:,} MiB of text. {remedy}")
     best = charset_normalizer.from_bytes(
-        b"".join(pieces), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
+        content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
     ).best()
     if best is None:
         raise DataError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")

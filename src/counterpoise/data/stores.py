@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -221,7 +222,7 @@ class MemoryStore(Store):
                 groups = np.split(np.argsort(assigned, kind="stable"), np.cumsum(sizes)[:-1])
                 return [group for group in groups if len(group)]
             cuts[:-1] = ids.search_sorted(ids.gather(cuts[:-1]), side="left").to_numpy()
-        return [slice(int(a), int(b)) for a, b in zip(cuts[:-1], cuts[1:], strict=False) if b > a]
+        return [slice(int(a), int(b)) for a, b in pairwise(cuts) if b > a]
 
     def _partition(self, keys: pl.DataFrame, rows: Array | slice) -> Partition:
         positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows

@@ -63,10 +63,10 @@ def spells_number(label: str) -> bool:
     return _NUMBER.fullmatch(label) is not None
 
 
-def show(value: Any) -> str:
+def show(value: Any, digits: int = 12) -> str:
     """A level or time as users write it: `2`, not `2.0`."""
     if isinstance(value, float | np.floating):
-        return str(int(value)) if float(value).is_integer() and abs(value) < 1e15 else f"{value:.12g}"
+        return str(int(value)) if float(value).is_integer() and abs(value) < 1e15 else f"{value:.{digits}g}"
     return str(value)
 
 

@@ -142,7 +142,7 @@ class Balance(Result):
         )
         return Table("The worst imbalance of each term", rows)
 
-    def _shown(self) -> pl.DataFrame:
+    def summary(self) -> pl.DataFrame:
         return self.worst.table
 
     def plot(self, ax: Any = None) -> Any:
@@ -235,8 +235,8 @@ def balance(
     --------
     >>> import counterpoise as cp
     >>> model = cp.fit("a ~ C(t) + l + lag(a)", cp.simulate(3000, seed=1), id="id", time="t")
-    >>> cp.balance(cp.weigh(model)).worst.table.filter("flagged")["term"].to_list()
-    ['l']
+    >>> cp.balance(cp.weigh(model)).worst.table["term", "flagged"].row(0)
+    ('l', True)
     """
     expect(weights, Weights, "weights from cp.weigh (or cp.from_values, for weights made elsewhere)")
     check_choice("binary", binary, ("standardized", "raw"))

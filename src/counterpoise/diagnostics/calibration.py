@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,14 +45,14 @@ class Calibration(Result):
     rows: pl.DataFrame
     remarks: Sequence[str]
 
-    def _shown(self) -> pl.DataFrame:
+    def summary(self) -> pl.DataFrame:
         return self.rows.sort(pl.col("flagged"), pl.col("z").abs(), descending=True, nulls_last=True).head(12)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw observed against fitted for every stratum, and name the worst."""
         from counterpoise import style
 
-        usual, flagged = self.rows.filter(~pl.col("flagged")), self._shown().filter("flagged")
+        usual, flagged = self.rows.filter(~pl.col("flagged")), self.summary().filter("flagged")
         usual = usual.gather_every(1 + usual.height // 1500)
         with style.canvas(ax, 4.2) as ax:
             sizes = 4 + 30 * usual["n"].to_numpy() / self.rows["n"].to_numpy().max()
@@ -118,7 +119,7 @@ def stratify(cohort: Cohort, covariates: Covariates, groups: int, with_score: bo
     cut_names = [
         [
             f"≤ {own[0]:.12g}",
-            *(f"{a:.12g} to {b:.12g}" for a, b in zip(own, own[1:], strict=False)),
+            *(f"{a:.12g} to {b:.12g}" for a, b in pairwise(own)),
             f"> {own[-1]:.12g}",
         ]
         for own in cuts

@@ -20,11 +20,11 @@ from counterpoise.diagnostics.overlap import overlap
 from counterpoise.diagnostics.positivity import failures
 from counterpoise.diagnostics.screen import Candidate, screen
 from counterpoise.entry import expect, public
-from counterpoise.errors import count, listing
+from counterpoise.errors import count, listing, printable
 from counterpoise.formula.expression import column
 from counterpoise.formula.terms import term_source
 from counterpoise.models.model import Model
-from counterpoise.result import Array, Table, printable
+from counterpoise.result import Array, Table
 from counterpoise.weighting.recipes import TREATMENT
 from counterpoise.weighting.weigh import focal_arm
 from counterpoise.weighting.weights import Source, Weights
@@ -172,7 +172,7 @@ def _fit(weights: Weights, source: Source) -> Iterator[Finding]:
     def where(own: Imbalance, flagged: Array) -> str:
         times = np.flatnonzero(flagged.any(axis=(1, 2)))
         at = f" at {cohort.times.describe(times)}" if len(flagged) > 1 and len(times) else ""
-        return f"{at} ({label} {'up to ' * (flagged.sum() > 1)}{np.abs(own.after[flagged]).max():.2f})"
+        return f"{at} ({label} {'up to ' * bool(flagged.sum() > 1)}{np.abs(own.after[flagged]).max():.2f})"
 
     candidates, looks = (
         screen(cohort, covariates)
@@ -339,9 +339,7 @@ def _overlap(weights: Weights, source: Source) -> Iterator[Finding]:
 def _size(model: Model) -> Iterator[Finding]:
     fitted, arms = model.fitted, len(model.fitted.response.arms)
     if fitted.solution and arms:
-        rarer = model.cohort.total(
-            lambda part: np.bincount(fitted.observed(part).astype(int), minlength=arms)
-        ).min()
+        rarer = model.arm_sizes.min()
         if (ratio := rarer / (model.degrees / (arms - 1))) < 10:
             yield Finding(
                 "warning" if ratio < 5 else "note",

@@ -45,6 +45,10 @@ class Effect(Result):
         return self.inference.weights
 
     @property
+    def outcome_name(self) -> str:
+        return self.outcome[1].text
+
+    @property
     def comparisons(self) -> pl.DataFrame:
         """The rows of the table that compare."""
         return self.rows.filter(pl.col("n").is_null()).drop("n")

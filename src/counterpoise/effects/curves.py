@@ -34,6 +34,7 @@ class RiskCurves(Result):
     """
 
     heading: str
+    outcome_name: str
     remarks: Sequence[str]
     inference: Inference
     names: Sequence[str]
@@ -74,7 +75,7 @@ class RiskCurves(Result):
         )
         return self._keyed(table)
 
-    def _shown(self) -> pl.DataFrame:
+    def summary(self) -> pl.DataFrame:
         positions = np.unique(np.linspace(0, len(self.times) - 1, 8).round()).astype(int)
         return self._table.filter(np.isin(np.arange(self._table.height) % len(self.times), positions)).drop(
             "p_value"

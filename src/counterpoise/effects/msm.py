@@ -82,6 +82,7 @@ class Msm(Result):
     influence: Influence | None  # on the estimating equations; None under the bootstrap
     replicates: Sequence[Replicate]
     remarks: tuple[str, ...]
+    cautions: Sequence[str]
     redo: Callable[[Weights], Msm]
 
     @property
@@ -91,6 +92,11 @@ class Msm(Result):
     @property
     def variance(self) -> str:
         return self.inference.kind
+
+    @property
+    def outcome_name(self) -> str:
+        assert self.formula.response is not None
+        return self.formula.response.text
 
     @property
     def is_survival(self) -> bool:
@@ -313,7 +319,18 @@ def fit_msm(
     def redo(other: Weights) -> Msm:
         return fit_msm(replace(inference, weights=other), formula, family, link, last_only, duration)
 
-    parts = (last_only, span, course, census, solution, influence, replicates, (*remarks, *cautions), redo)
+    parts = (
+        last_only,
+        span,
+        course,
+        census,
+        solution,
+        influence,
+        replicates,
+        (*remarks, *cautions),
+        cautions,
+        redo,
+    )
     return Msm(inference, formula, family, link, *parts)
 
 

@@ -130,6 +130,7 @@ def risk_curves(
     shape = grid.labels, risks, sizes, grid.areas, grid.horizons, result.duration is not None
     return RiskCurves(
         f"Risk of `{outcome.text}`",
+        outcome.text,
         (*result.remarks, *grid.notes),
         result.inference,
         names,
@@ -366,6 +367,7 @@ def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequen
     shape = grid.labels, risks, sizes, grid.areas, grid.horizons, True
     return RiskCurves(
         f"Weighted Kaplan-Meier risk of `{event}`",
+        event,
         (*notes, *cautions, *grid.notes),
         inference,
         names,

@@ -94,6 +94,16 @@ def check_response(
         )
 
 
+def never_stops(cohort: Cohort, sample: Sample, response: Response) -> bool:
+    """Whether nobody goes from 1 back to 0."""
+
+    def stops(part: Partition) -> int:
+        values = response.everywhere(sample.scope(part))
+        return int(np.count_nonzero(part.lag(values) > values))
+
+    return not cohort.total(stops)
+
+
 def check_lags(cohort: Cohort, problem: Problem, treatment: Node | None) -> None:
     """Refuse a covariate's lag whose filled-in zeros would pass for real values."""
     design, exempt = problem.design, set(treatment.columns if treatment else [])

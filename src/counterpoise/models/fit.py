@@ -1,26 +1,20 @@
-"""Fit a treatment or censoring model, or take its coefficients as given."""
+"""Fit a treatment or censoring model."""
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from counterpoise.data.cohort import Cohort, open_cohort
-from counterpoise.data.files import open_source
 from counterpoise.data.partition import Partition
-from counterpoise.data.sources import has
 from counterpoise.engine.families import Family, Gaussian, Logistic, Multinomial
 from counterpoise.engine.problem import Problem
 from counterpoise.engine.solve import pose
-from counterpoise.engine.space import Space
 from counterpoise.entry import expect, public
-from counterpoise.errors import DataError, OptionError, check_choice, count, listing, suggest
-from counterpoise.formula.design import make_design
+from counterpoise.errors import DataError, OptionError, check_choice, count
 from counterpoise.formula.evaluate import Context
 from counterpoise.formula.expression import Node, call, column, parse_expression
 from counterpoise.formula.learn import learn
@@ -32,8 +26,6 @@ from counterpoise.models.missing import add_indicators
 from counterpoise.models.model import Model, check_variance
 from counterpoise.models.response import Response, binary_response, several_arms
 from counterpoise.result import Array
-
-_MISSING_REMEDY = 'Fill in those cells, or choose missing="drop" or missing="indicator".'
 
 
 @public
@@ -60,8 +52,9 @@ def fit(
     ----------
     formula : str
         Such as ``"a ~ C(t) * (l + lag(a)) + age * sex"``.
-    data : table, path or DataFile
-        A pandas, Polars or Arrow table, a LazyFrame, a file, or a folder or glob of Parquet files.
+    data : table, path, DataFile or Model
+        A pandas, Polars or Arrow table, a LazyFrame, a file, or a folder or glob of Parquet files. An
+        earlier model stands for its own data, id and time, which are then not read or grouped again.
     id, time : str, optional
         The columns that identify the person and the visit, for data with several rows per person.
     treated : optional
@@ -98,70 +91,128 @@ def fit(
     >>> model.aliased
     ['C(t)[T.4]:lag(a)']
     """
+    options = id, time, treated, at_risk, absorbing, missing, gaps, sampling_weights, family, method, variance
+    ready = prepare(formula, data, *options, executor)
+    fitted = _estimate(ready.cohort, ready.problem, ready.response, method)
+    return Model(
+        ready.cohort,
+        fitted,
+        ready.census,
+        family,
+        ready.variance,
+        ready.sampling,
+        ready.absorbing,
+        ready.remarks,
+    )
+
+
+class Prepared(NamedTuple):
+    """A model that has passed every check that needs no fit."""
+
+    cohort: Cohort
+    problem: Problem
+    response: Response
+    census: Census
+    variance: str
+    sampling: Node | None
+    absorbing: bool
+    remarks: tuple[str, ...]
+
+
+def prepare(
+    formula: str,
+    data: Any,
+    id: str | None,
+    time: str | None,
+    treated: Any,
+    at_risk: str | None,
+    absorbing: bool,
+    missing: str,
+    gaps: str,
+    sampling_weights: str | None,
+    family: str,
+    method: Any,
+    variance: str | None,
+    executor: Any,
+) -> Prepared:
+    """Read and check the options, the formula and the data."""
     check_choice("missing", missing, ("error", "drop", "indicator"))
     check_choice("gaps", gaps, ("error", "censor"))
     _check_method(family, method, treated, absorbing)
-    if sampling_weights is not None:
-        expect(sampling_weights, str, "the name of a column for sampling_weights=")
+    expect(sampling_weights, (str, type(None)), "the name of a column for sampling_weights=")
     sampling = None if sampling_weights is None else column(sampling_weights)
     variance = check_variance(variance or ("robust" if sampling else "model"), sampling)
-    parsed, node, condition = _read(formula, at_risk, absorbing, id, time)
+    if isinstance(data, Model):
+        data, id, time = data.cohort, id or data.cohort.id, time or data.cohort.time
+    parsed, node, condition = read_formula(formula, at_risk, absorbing, id, time)
     names = [*parsed.columns, *(name for extra in (condition, sampling) if extra for name in extra.columns)]
     cohort = open_cohort(data, id, time, names, executor)
     if gaps == "error":
         checks.refuse_gaps(cohort)
+    response, context = Response(node, ()), Context()
+    if family == "binomial":
+        response, context = binary_response(cohort, node, treated)
 
-    response, context = (
-        binary_response(cohort, node, treated) if family == "binomial" else (Response(node, ()), Context())
-    )
-    needed = [
-        *(node.args[0].atoms if node.op == "dropout" and node.args else []),
-        *([] if node.op == "dropout" else node.atoms),
-        *parsed.atoms,
-        *filter(None, [sampling]),
+    observed = [atom for own in (node.args if node.op == "dropout" else [node]) for atom in own.atoms]
+    needed = [*observed, *parsed.atoms, *filter(None, [sampling])]
+    cut_by = [
+        own for own in (*needed, *filter(None, [condition])) if not set(own.columns) <= cohort.store.complete
     ]
-    doubtful = tuple(atom for atom in needed if not set(atom.columns) <= cohort.store.complete)
-    if condition and not set(condition.columns) <= cohort.store.complete:
-        doubtful = doubtful or (needed[0] if needed else condition,)
     sample = Sample(
-        context, condition, doubtful if missing == "drop" else (), gaps == "censor" and cohort.gaps > 0
+        context, condition, tuple(cut_by) if missing == "drop" else (), gaps == "censor" and cohort.gaps > 0
     )
-    if node.op == "dropout":
-        sample = sample.within(partial(_can_drop_out, sample, node))
+    sample = without_safe_rows(sample, node)
     census, remarks = take_census(cohort, sample, needed), list[str]()
     if missing == "indicator":
         parsed, sample, remarks = add_indicators(cohort, parsed, sample, census)
         census = take_census(cohort, sample, needed)
     refuse_missing(
-        census, _MISSING_REMEDY if missing == "error" else 'Fill in those cells, or choose missing="drop".'
+        census,
+        'Fill in those cells, or choose missing="drop"'
+        + (' or missing="indicator".' if missing == "error" else "."),
     )
     if family == "multinomial" and census.people:
         sample = learn(cohort, sample, [arms := call("C", node)], census.by_time > 0)
         response = several_arms(node, sample.context.states[arms], treated)
     checks.check_response(cohort, sample, census, response, absorbing)
     if sampling:
-        _check_sampling(cohort, sample, sampling)
-
-    fitted = _fit_formula(cohort, parsed, sample, census, response, sampling, method)
-    absorbing = absorbing or condition == parse_expression(f"lag({node.source}) == 0")
-    return Model(
-        cohort, fitted, census, family, variance, sampling, absorbing, (*_counted(cohort, census), *remarks)
+        _check_sampling(cohort, sample, sampling, method)
+    problem = _pose(cohort, parsed, sample, census, response, sampling, method)
+    if cohort.time and not absorbing:
+        absorbing = condition == parse_expression(f"lag({node.source}) == 0") and checks.never_stops(
+            cohort, sample, response
+        )
+    return Prepared(
+        cohort,
+        problem,
+        response,
+        census,
+        variance,
+        sampling,
+        absorbing,
+        (*left_out(cohort, census), *remarks),
     )
 
 
 def refit(model: Model, formula: Formula, method: Any = None, sample: Sample | None = None) -> Model:
     """A model of the same response with another formula, or on fewer rows."""
-    cohort, sample = model.cohort, sample or model.fitted.sample
+    cohort, response = model.cohort, model.fitted.response
     checks.check_formula(formula, None, cohort.time)
     cohort.require(formula.columns)
-    census = take_census(cohort, sample, formula.atoms)
+    known = {
+        name for atom in formula.atoms for name in atom.columns
+    } <= cohort.store.complete and sample is None
+    sample = sample or model.fitted.sample
+    census = model.census if known else take_census(cohort, sample, formula.atoms)
     refuse_missing(census, "Fill in those cells, or leave the variable out.")
     method = model.fitted.method if method is None else method
-    fitted = _fit_formula(cohort, formula, sample, census, model.fitted.response, model.sampling, method)
+    fitted = _estimate(
+        cohort, _pose(cohort, formula, sample, census, response, model.sampling, method), response, method
+    )
     return replace(model, fitted=fitted, census=census, centres={}, recentred=None)
 
 
-def _fit_formula(
+def _pose(
     cohort: Cohort,
     formula: Formula,
     sample: Sample,
@@ -169,37 +220,31 @@ def _fit_formula(
     response: Response,
     sampling: Node | None,
     method: Any,
-) -> Fitted:
+) -> Problem:
     arms = len(response.arms)
     family: Family = Multinomial(arms - 1) if arms > 2 else Logistic() if arms else Gaussian()
-    weights = partial(sample.numbers, sampling) if sampling else None
-    if weights is not None and method in ("firth", "smooth"):
-        raise OptionError(
-            f'method="{method}" needs a likelihood, which sampling weights do not give. Use method="ml".'
-        )
-    problem = pose(
-        cohort,
-        formula,
-        sample,
-        census,
-        family,
+    observed, weights = (
         partial(response.values, sample),
-        weights,
-        isinstance(method, str),
+        partial(sample.numbers, sampling) if sampling else None,
     )
+    problem = pose(cohort, formula, sample, census, family, observed, weights, sweep=isinstance(method, str))
     if cohort.time:
         checks.check_lags(cohort, problem, response.node)
-        checks.check_copies(cohort, problem, int(np.argmax(census.by_partition)))
+        if census.people < census.by_time.sum():
+            checks.check_copies(cohort, problem, int(np.argmax(census.by_partition)))
+    return problem
+
+
+def _estimate(cohort: Cohort, problem: Problem, response: Response, method: Any) -> Fitted:
     fitted = estimate(cohort, problem, response, method)
-    checks.refuse_separation(
-        cohort,
-        fitted.problem,
-        'The arms do not overlap. Check for a predictor that follows from the response, drop terms, or use method="firth".',
+    remedy = (
+        'The arms do not overlap. Look for a predictor that follows from the response, or use method="firth".'
     )
+    checks.refuse_separation(cohort, fitted.problem, remedy)
     return fitted
 
 
-def _read(
+def read_formula(
     formula: str, at_risk: str | None, absorbing: bool, id: str | None, time: str | None
 ) -> tuple[Formula, Node, Node | None]:
     """The formula, its response, and the condition for being at risk."""
@@ -236,13 +281,21 @@ def _check_method(family: str, method: Any, treated: Any, absorbing: bool) -> No
         raise OptionError(f'This {option}= does not apply to family="{family}". Leave it out.')
 
 
-def _can_drop_out(sample: Sample, node: Node, part: Partition) -> Array:
-    """Nobody is lost after the last time, or after their event."""
-    before_end = part.rows.time < len(part.times) - 1
-    return before_end & (sample.scope(part).truth(node.args[0]) != 1) if node.args else before_end
+def without_safe_rows(sample: Sample, response: Node) -> Sample:
+    """For dropout(), the sample without rows that cannot be lost: those at the last time, or with the event."""
+
+    def can_drop_out(part: Partition) -> Array:
+        before_end = part.rows.time < len(part.times) - 1
+        return before_end & (sample.scope(part).truth(response.args[0]) != 1) if response.args else before_end
+
+    return sample.within(can_drop_out) if response.op == "dropout" else sample
 
 
-def _check_sampling(cohort: Cohort, sample: Sample, node: Node) -> None:
+def _check_sampling(cohort: Cohort, sample: Sample, node: Node, method: Any) -> None:
+    if method in ("firth", "smooth"):
+        raise OptionError(
+            f'method="{method}" needs a likelihood, which sampling weights do not give. Use method="ml".'
+        )
     n, example = cohort.find(lambda part: sample.scope(part).number(node) < 0)
     if n:
         raise DataError(
@@ -252,7 +305,7 @@ def _check_sampling(cohort: Cohort, sample: Sample, node: Node) -> None:
         raise DataError(f"`{node.text}` is 0 on every row at risk. Check the column.")
 
 
-def _counted(cohort: Cohort, census: Census) -> list[str]:
+def left_out(cohort: Cohort, census: Census) -> list[str]:
     """What was left out of the fit."""
     notes = []
     if census.cut_rows:
@@ -263,87 +316,3 @@ def _counted(cohort: Cohort, census: Census) -> list[str]:
     if idle := cohort.n_rows - census.cut_rows - census.by_time.sum():
         notes.append(f"Not at risk: {count(idle, 'row')}. Each adds a factor of 1 to the weights.")
     return notes
-
-
-@public
-def from_coefficients(
-    formula: str,
-    coefficients: Mapping[str, float],
-    data: Any,
-    *,
-    id: str | None = None,
-    time: str | None = None,
-    treated: Any = None,
-    at_risk: str | None = None,
-    absorbing: bool = False,
-    executor: Any = None,
-) -> Model:
-    """Make a logistic model from published or hypothetical coefficients.
-
-    It works wherever a fitted model does, and claims no standard errors.
-
-    Parameters
-    ----------
-    formula : str
-    coefficients : mapping
-        A value for every column of the formula, under the names that `fit` would give them.
-    data : table, path or DataFile
-        The rows to apply it to. The response is needed only for weights and diagnostics.
-    id, time, treated, at_risk, absorbing, executor
-        As in `fit`.
-
-    Returns
-    -------
-    Model
-
-    Examples
-    --------
-    >>> import counterpoise as cp, polars as pl
-    >>> rows = pl.DataFrame({"a": [0, 1], "x": [0, 1]})
-    >>> cp.from_coefficients("a ~ x", {"Intercept": -1, "x": 1}, rows).predict().round(4)
-    array([0.2689, 0.5   ])
-    """
-    expect(coefficients, Mapping, "a dict of coefficients")
-    parsed, node, condition = _read(formula, at_risk, absorbing, id, time)
-    names = [*parsed.columns, *(condition.columns if condition else [])]
-    source = open_source(data, names, [id] if id else [])
-    observed = all(has(source, name) for name in node.columns)
-    inputs = [name for part in (*parsed.factors, *filter(None, [condition])) for name in part.columns]
-    cohort = open_cohort(source, id, time, names if observed else inputs or source.names[:1], executor)
-    checks.refuse_gaps(cohort)
-    response, context = binary_response(cohort, node, treated) if observed else (Response(node), Context())
-    sample = Sample(context, condition)
-    if node.op == "dropout":
-        sample = sample.within(partial(_can_drop_out, sample, node))
-    census = take_census(cohort, sample, [*parsed.atoms, *(node.atoms if observed else [])])
-    refuse_missing(census, "Fill in those cells, or remove the rows.")
-    if not census.people:
-        raise DataError("No row is at risk. Check the data and at_risk=.")
-    design = make_design(cohort, parsed, sample, census.by_time > 0)
-    values = _in_order(coefficients, design.names)
-    slopes = np.zeros((len(cohort.times), 1, len(design.predictors)))
-    by_time = design.time_columns([c.time_part for c in design.coefficients]) * values
-    np.add.at(slopes[:, 0].T, [c.predictor for c in design.coefficients], by_time.T)
-    space = Space(design)
-    problem = Problem(design, space, Logistic(), partial(response.values, sample))
-    fitted = Fitted(problem, response, "ml", given=space.reduce(slopes))
-    return Model(
-        cohort, fitted, census, "binomial", "model", None, absorbing, tuple(_counted(cohort, census))
-    )
-
-
-def _in_order(coefficients: Mapping[str, float], names: list[str]) -> Array:
-    def key(name: str) -> tuple[str, ...]:
-        return tuple(sorted("".join(str(name).split()).split(":")))
-
-    known, given = {key(name) for name in names}, {key(name): value for name, value in coefficients.items()}
-    for name, value in coefficients.items():
-        if key(name) not in known:
-            raise OptionError(f"On this data the formula has no column `{name}`. {suggest(name, names)}")
-        if not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
-            raise OptionError(f"The coefficient of `{name}` is {value!r}. Give a finite number.")
-    if absent := [name for name in names if key(name) not in given]:
-        raise OptionError(
-            f"No coefficient was given for {listing(absent)}. Give 0 for a column that has no effect."
-        )
-    return np.array([given[key(name)] for name in names], dtype=float)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,6 +28,13 @@ from counterpoise.result import Array, Table
 METHODS = {"lr": "Likelihood-ratio", "wald": "Wald", "score": "Score", "robust": "Cluster-robust Wald"}
 _MOST_FOR_WALD = 4_000
 _CAUTION = "A p-value says nothing about balance. Choose a model by cp.balance or cp.diagnose."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Test(Table):
+    """A row for each hypothesis."""
+
+    name: str = "joint_test"
 
 
 class _Variant:
@@ -69,7 +76,7 @@ def _with_formula(model: Model, formula: Formula) -> _Variant:
 
 
 @public
-def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: str | None = None) -> Table:
+def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: str | None = None) -> Test:
     """Test that some terms are all zero, or test two nested models against each other.
 
     Parameters
@@ -83,7 +90,7 @@ def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: str 
 
     Returns
     -------
-    Table
+    Test
         With `statistic`, `df` and `p_value`. Degrees of freedom are counted by rank.
 
     Examples
@@ -114,7 +121,7 @@ def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: str 
 
 
 @public
-def common_slope_test(model: Model, *, method: str | None = None) -> Table:
+def common_slope_test(model: Model, *, method: str | None = None) -> Test:
     """Test that no slope changes over time: jointly, and for each predictor.
 
     A model with time interactions is tested against common slopes, each predictor with the others left
@@ -129,7 +136,7 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Table:
 
     Returns
     -------
-    Table
+    Test
         The first row has ``term == "all"``.
 
     Examples
@@ -186,7 +193,9 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Table:
         rows[name if name != "all" else "`all`"] = (
             rows["all"] if len(varying) == 1 else _test(*pair([term]), method)
         )
-    return _result(method, "the slope is the same at every time", rows, notes)
+    return replace(
+        _result(method, "the slope is the same at every time", rows, notes), name="common_slope_test"
+    )
 
 
 def _method(model: Model, method: str | None) -> str:
@@ -297,7 +306,7 @@ def _wald(model: Model, null: Problem, robust: bool) -> tuple[float, int]:
 
 def _result(
     method: str, hypothesis: str, rows: dict[str, tuple[float, int]], notes: Sequence[str] = ()
-) -> Table:
+) -> Test:
     table = pl.DataFrame(
         [
             (name, value if df else None, df, float(chdtrc(df, value)) if df else None)
@@ -306,4 +315,4 @@ def _result(
         schema={"term": pl.String, "statistic": pl.Float64, "df": pl.Int64, "p_value": pl.Float64},
         orient="row",
     )
-    return Table(f"{METHODS[method]} test\nNull hypothesis: {hypothesis}", table, [*notes, _CAUTION])
+    return Test(f"{METHODS[method]} test\nNull hypothesis: {hypothesis}", table, [*notes, _CAUTION])

@@ -161,6 +161,12 @@ class Model(Result):
         return covariance.std_errors(contrasts)
 
     @cached_property
+    def arm_sizes(self) -> Array:
+        """How many rows at risk each arm has."""
+        fitted, arms = self.fitted, len(self.fitted.response.arms)
+        return self.cohort.total(lambda part: np.bincount(fitted.observed(part).astype(int), minlength=arms))
+
+    @cached_property
     def variables(self) -> list[Variable]:
         """The variables that the predictors are made from, apart from time."""
         design = self.fitted.design

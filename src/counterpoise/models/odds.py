@@ -58,7 +58,7 @@ class OddsRatios(Result):
         keys = [key for key in (*several, *self.moderators) if key != across]
         names = np.array(
             [
-                ", ".join(row[k] if k == "term" else f"{k} = {show(row[k])}" for k in keys)
+                ", ".join(row[k] if k == "term" else f"{k} = {show(row[k], 4)}" for k in keys)
                 for row in table.iter_rows(named=True)
             ]
         )
@@ -208,7 +208,7 @@ def odds_ratios(
     keys = [pl.Series(atom.text, start[atom] * len(shown), strict=False) for atom in grid]
     table = with_keys([*times.column(np.repeat(shown, len(cases))), *keys], table)
     held = [
-        f"{atom.text} = {show(start[atom][0])}"
+        f"{atom.text} = {show(start[atom][0], 4)}"
         for atom in variables
         if atom not in grid and not (atom == node and own.is_category)
     ]

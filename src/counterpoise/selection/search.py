@@ -239,10 +239,8 @@ def _objection(model: Model, larger: Model, before: Measured, after: Measured, h
         never = [
             sum(cell.n for cell in each.cells.found if cell.status == "never") for each in (model, larger)
         ]
-        if (
-            never[1] > never[0]
-            or (len(larger.fitted.problem.limits) > len(model.fitted.problem.limits)
-            and never[1])
+        if never[1] > never[0] or (
+            len(larger.fitted.problem.limits) > len(model.fitted.problem.limits) and never[1]
         ):
             return "wrecks overlap"
     return None if helps else "balance no better"

@@ -188,16 +188,17 @@ class Weights(Result):
 def _check_causes(cohort: Cohort, earlier: Source, later: Source) -> None:
     """Refuse a pair of models that would count one loss twice, or miss one."""
     a, b = earlier.model.fitted, later.model.fitted
-    if b.response.node.op == "dropout":
-        # dropout() must see a history that another model cut short as a loss.
-        if later.model.census.cut_rows < earlier.model.census.cut_rows and len(cohort.times) > 1:
-            n, example = cohort.find(lambda part: b.sample.kept(part) & ~a.sample.kept(part))
-            if n and not a.sample.exclusions:
-                raise DesignError(
-                    f"The model of `{a.response.node.text}` drops {count(n, 'row')}, for example {example}, that the "
-                    "dropout() model still follows, so that loss would go unweighted. Give the dropout model the "
-                    "same missing= and gaps=, and the incomplete variables."
-                )
+    # dropout() must see a history that another model cut short as a loss.
+    if b.response.node.op == "dropout" and earlier.model.census.cut_rows and not a.sample.exclusions:
+        n, example = cohort.find(
+            lambda part: b.sample.kept(part) & ~a.sample.kept(part) & a.sample.kept(part)[part.baseline_rows]
+        )
+        if n:
+            raise DesignError(
+                f"The model of `{a.response.node.text}` drops {count(n, 'row')}, for example {example}, that the "
+                "dropout() model still follows, so that loss would go unweighted. Give the dropout model the "
+                "same missing= and gaps=, and the incomplete variables."
+            )
     if earlier.stage == TREATMENT:
         return
     if a.response.node == b.response.node:

@@ -1,0 +1,135 @@
+"""Study files to start from: written from options, drafted from a data file, or shipped."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from counterpoise.data.files import DataFile, open_source
+from counterpoise.data.output import replacing
+from counterpoise.data.scratch import writing
+from counterpoise.data.values import label_number, show
+from counterpoise.errors import DataError, printable
+from counterpoise.formula.expression import quote
+
+_USUAL_NAMES = {
+    "id": ("id", "pid", "person", "person_id", "patient", "patient_id", "subject"),
+    "time": ("t", "time", "visit", "wave", "period", "month", "year"),
+    "treatment": ("a", "treat", "treated", "treatment", "exposure", "exposed", "trt"),
+}
+
+
+def toml(value: Any) -> str:
+    """Text, a number or a truth value as TOML writes it."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def study_text(top: Mapping[str, Any], sections: list[tuple[str, Mapping[str, Any]]]) -> str:
+    """A study file from the settings that are not None."""
+    blocks = []
+    for header, keys in [("", top), *sections]:
+        lines = [f"{key} = {toml(value)}" for key, value in keys.items() if value is not None]
+        blocks += ["\n".join([header, *lines]).strip()] if lines else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def draft_study(file: DataFile, out: Path) -> None:
+    """Write a commented study file that lists the data's columns."""
+    source = open_source(file)
+    names = [name for name in source.names if name and list(source.names).count(name) == 1]
+    sample = next(source.batches(names[:300], 10_000, remote=False), None)
+    if sample is None or not sample[1]:
+        raise DataError(f"{file.path} has no rows. Check the file.")
+    table = sample[0]()
+    binary = [
+        c.name
+        for c in table
+        if not c.dtype.is_nested()
+        and {label_number(show(v).lower()) for v in c.drop_nulls().unique().head(4)} == {0, 1}
+    ]
+    guess = {
+        role: next((name for name in names if name.casefold() in usual), None)
+        for role, usual in _USUAL_NAMES.items()
+    }
+    treatment = quote(guess["treatment"] or next(iter(binary), "treatment"))
+    is_long = bool(
+        guess["id"] in table.columns and guess["time"] and table[str(guess["id"])].is_duplicated().any()
+    )
+    mark, time = "" if is_long else "# ", quote(guess["time"] or "t")
+
+    def described(column: pl.Series) -> str:
+        kind = (
+            "0/1"
+            if column.name in binary
+            else "number"
+            if column.dtype.is_numeric()
+            else "date"
+            if column.dtype.is_temporal()
+            else "text"
+        )
+        labels = ", ".join(
+            f"{show(code)} = {label}"
+            for code, label in list(source.value_labels.get(column.name, {}).items())[:8]
+        )
+        return printable(
+            f"#   {quote(column.name)}: {kind}{', some missing' * bool(column.null_count())}{f' ({labels})' * bool(labels)}"
+        )
+
+    settings = {key: getattr(file, key) for key in ("separator", "decimal", "header_row", "sheet")}
+    columns = "\n".join(map(described, table))
+    text = f"""\
+# Edit this file, test it with `counterpoise check`, and then use `counterpoise run`.
+# {printable(source.notes[0])} Its columns:
+{columns}
+
+{study_text({"data": Path(os.path.relpath(file.path, out.parent)).as_posix(), **settings}, [])}
+# With several rows for each person, name the person and the visit.
+{mark}id = {toml(guess["id"] or "id")}
+{mark}time = {toml(guess["time"] or "t")}
+# missing = "error"  # or "drop", or "indicator"
+
+[treatment]
+# The treatment here is a guess. Add the confounders to the right of ~, as in
+#   x + C(category) + age * sex + bs(weight, df=4){f" + C({time}) * (x + lag({printable(treatment)}))" * is_long}
+formula = {toml(f"{treatment} ~ {f'C({time}) + lag({treatment})' if is_long else 1}")}
+# estimand = "ATE"  # or ATT, ATC, ATO, ATM
+
+# If people are lost to follow-up, model that too.
+# [[censoring]]
+# formula = {toml(f"{'dropout()' if is_long else 'lost'} ~ {treatment}")}
+
+# Without an outcome the report covers the design alone, which is a good way to settle the model.
+# [outcome]
+# formula = {toml(f"y ~ {f'C({time}) + cum({treatment})' if is_long else treatment}")}
+# family = "gaussian"  # or binomial, poisson, cox
+"""
+    write_new({out: text.encode()})
+
+
+def example_files(name: str, folder: Path) -> dict[Path, bytes]:
+    """A shipped example's study file and data, by where they go."""
+    package = Path(__file__).parents[1]
+    home = (
+        package / "examples" if (package / "examples").is_dir() else package.parents[1] / "examples"
+    )  # a checkout
+    return {
+        folder / f"{name}{suffix}": (home / f"{name}{suffix}").read_bytes() for suffix in (".toml", ".csv")
+    }
+
+
+def write_new(files: Mapping[Path, bytes]) -> None:
+    """Write files, unless that would replace anything that differs."""
+    for path, content in files.items():
+        with writing(path):
+            if path.exists() and path.read_bytes() != content:
+                raise DataError(f"{path} exists already. Move it, or choose another --out.")
+    for path, content in files.items():
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_bytes(content)

@@ -1,0 +1,196 @@
+"""The report's sentences, written from what was run."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+
+import numpy as np
+
+import counterpoise
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.sources import reading
+from counterpoise.effects.contrasts import Effect
+from counterpoise.effects.curves import RiskCurves
+from counterpoise.effects.msm import Msm
+from counterpoise.effects.sensitivity import Analysis, headline
+from counterpoise.errors import count
+from counterpoise.reporting.contents import Contents
+from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT
+from counterpoise.weighting.weights import Source, Weights
+
+POPULATIONS = {
+    "ATE": "everyone in the study",
+    "ATT": "the treated",
+    "ATC": "the untreated",
+    "ATO": "those whose treatment could most easily have gone either way",
+    "ATM": "those who could be matched",
+}
+_METHODS = {
+    "ml": "maximum likelihood",
+    "firth": "Firth's penalised likelihood",
+    "smooth": "penalised likelihood, with a first-difference penalty on each time-specific slope",
+}
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, or a whole number."""
+    if value is None or not np.isfinite(value):
+        return "not estimable"
+    return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−", value < 0)
+
+
+def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:
+    """Each main estimate's name, value and interval; and a sentence on what they are."""
+    rows, weights = headline(main).head(6), main.weights
+    whom, is_ratio = f"The target population is {POPULATIONS[weights.estimand]} ({weights.estimand}).", False
+    if isinstance(main, Msm):
+        assert main.formula.response is not None
+        is_ratio, scale = main.link != "identity", main.scale.removeprefix("log ")
+        meaning = f"{scale.capitalize()} for `{main.formula.response.text}`, for each unit of the term, from the model `{main.formula.text}`."
+    elif isinstance(main, RiskCurves):
+        meaning = f"{main.at().title}."
+    else:
+        meaning = f"{main.title}."
+    lines = []
+    for term, *values in rows.select("term", "estimate", "conf_low", "conf_high").iter_rows():
+        with np.errstate(over="ignore"):
+            value, low, high = (figure(np.exp(v) if is_ratio and v is not None else v) for v in values)
+        lines.append(
+            (term, value, f"95% interval {low} to {high}" if values[1] is not None else "no interval")
+        )
+    return lines, f"{meaning} {whom}"
+
+
+def analysed(contents: Contents) -> list[tuple[str, str]]:
+    """Who was analysed, from the file to the outcome model."""
+    weights = contents.weights
+    cohort, model = weights.cohort, weights.model
+    lines = [("People", f"{cohort.n_people:,}")]
+    if cohort.time:
+        lines += [
+            ("Rows", f"{cohort.n_rows:,}"),
+            (
+                f"Times (`{cohort.time}`)",
+                f"{len(cohort.times):,}, from {cohort.times.names[0]} to {cohort.times.names[-1]}",
+            ),
+        ]
+    if model.census.cut_rows:
+        lines.append(("Rows left out", f"{model.census.cut_rows:,}"))
+    for source in weights.sources:
+        fitted, response = source.model.fitted, source.model.fitted.response
+        if response.arms:
+            sizes = source.model.arm_sizes
+            unit = "Rows at risk" if cohort.time else "People"
+            arms = range(len(sizes)) if source.stage == TREATMENT else [1]
+            lines += [
+                (
+                    f"{unit} with `{response.node.text}` = {fitted.response.arms[a]}",
+                    f"{sizes[a]:,} ({sizes[a] / sizes.sum():.1%})",
+                )
+                for a in arms
+            ]
+    lines += [
+        ("Rows with a positive weight", f"{weights.table['n'].sum():,}"),
+        ("Effective sample size", f"{weights.ess:,.0f}"),
+    ]
+    lines += [
+        ("Rows in the outcome model", f"{result.census.by_time.sum():,}")
+        for result in contents.results.get("msm", [])[:1]
+    ]
+    return lines
+
+
+def _model_sentence(source: Source) -> str:
+    model, fitted = source.model, source.model.fitted
+    kind = {"binomial": "logistic", "multinomial": "multinomial logistic", "gaussian": "normal linear"}[
+        model.family
+    ]
+    how = f"{'' if model.one_decision else 'pooled '}{kind} regression"
+    if fitted.learners:
+        how = f"a {type(fitted.method).__name__}, cross-fitted over five folds of people"
+    else:
+        how += f", fitted by {_METHODS[fitted.method]}" if fitted.solution else " with given coefficients"
+    what = (
+        "Treatment"
+        if source.stage == TREATMENT
+        else f"Loss to follow-up, taken to come {'after' if source.stage == LOSS_AFTER else 'before'} a row's outcome,"
+    )
+    rows = f" on rows where `{fitted.sample.condition.text}`" if fitted.sample.condition else ""
+    numerator = (
+        f", and its weights were stabilised by `{source.numerator.formula}`" if source.numerator else ""
+    )
+    return f"{what} was modelled{rows} by {how} (`{model.formula}`){numerator}."
+
+
+def _sentences(contents: Contents) -> Iterator[str]:
+    weights, results, cohort = contents.weights, contents.results, contents.weights.cohort
+    seen = (
+        f", seen on {count(cohort.n_rows, 'row')} over {count(len(cohort.times), 'time')}"
+        if cohort.time
+        else ""
+    )
+    yield f"We analysed {count(cohort.n_people, 'person', 'people')}{seen}."
+    for found in results.get("search", []):
+        yield f"A search on balance, blind to the outcome, added {', '.join(f'`{term}`' for term in found.added) or 'no term'}; the intervals do not allow for it."
+    yield from map(_model_sentence, weights.sources)
+    yield from (remark for remark in weights.model.remarks if not remark.startswith("Not at risk"))
+    if weights.weighing.sampling:
+        yield f"The sampling weights `{weights.weighing.sampling.text}` entered the weights once."
+    cumulative = ", multiplied over each person's rows so far" if cohort.time else ""
+    yield f"We used {weights.method[0].lower()}{weights.method[1:]}{cumulative}."
+    yield from (remark for remark in weights.remarks if not remark.startswith("Stabilised"))
+    for found in results.get("balance", [])[:1]:
+        measure = "standardised mean differences" if found.measure == "smd" else "correlations with the dose"
+        yield f"Balance was judged by {measure}{'' if weights.model.one_decision else ' at each time'}; the largest after weighting was {figure(found.table[found.measure].abs().max())}."
+    for result in results.get("msm", []):
+        kind = (
+            "Cox model with Breslow's method for ties"
+            if result.family == "cox"
+            else f"{result.family} regression with the {result.link} link"
+        )
+        yield f"The marginal structural model `{result.formula.text}` was a weighted {kind}{', at the final time' * result.last_only}."
+    for result in results.get("effect", []):
+        assert isinstance(result, Effect)
+        yield f"We estimated the {result.title[0].lower()}{result.title[1:]} as the {result.scale.replace('_', ' ')} of the arms' means."
+    if "contrast" in results or "risk_curves" in results:
+        yield "Predictions under each strategy were averaged over the target population's baseline covariates."
+    if "kaplan_meier" in results:
+        yield "Risks were estimated by the weighted Kaplan-Meier method."
+    if contents.main is not None:
+        yield contents.main.inference.description
+    yield f"The analysis used Counterpoise {counterpoise.__version__}."
+
+
+def methods(contents: Contents) -> str:
+    """A paragraph for a paper."""
+    return " ".join(_sentences(contents))
+
+
+def provenance(weights: Weights) -> dict[str, str]:
+    """The versions and the data's hash."""
+    versions = {name: importlib.metadata.version(name) for name in ("numpy", "scipy", "polars")}
+    return {
+        "counterpoise": counterpoise.__version__,
+        "python": platform.python_version(),
+        **versions,
+        **_data_hash(weights.cohort),
+    }
+
+
+def _data_hash(cohort: Cohort) -> dict[str, str]:
+    paths = cohort.source.paths
+    if not paths:
+        return {"data_checksum": f"{cohort.fingerprint(sorted(cohort.store.loaded)):016x}"}
+    digests = []
+    for path in paths:
+        with reading(path), path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    if len(paths) == 1:
+        return {"data": paths[0].name, "data_sha256": digests[0]}
+    return {
+        "data": count(len(paths), "file"),
+        "data_sha256": hashlib.sha256("".join(digests).encode()).hexdigest(),
+    }
