@@ -39,6 +39,7 @@ class DiskStore(RegroupedStore):
     ) -> None:
         self.settings, self._folder = settings, private_folder(settings.temp_dir)
         self.folder = Path(self._folder.name)
+        self._types: dict[tuple[int, str], np.dtype[Any]] = {}
         try:
             super().__init__(
                 source, id, time, times, names, partition_count(source.n_rows, settings.partition_rows)
@@ -88,7 +89,10 @@ class DiskStore(RegroupedStore):
             for name, value in files.items():
                 (self.folder / f"{index}-{name}").write_bytes(pickle.dumps(value))
             for position, name in enumerate(plan.names, len(self.loaded)):
-                np.save(self.folder / f"{index}-{position}.npy", held.arrays[name])
+                self._types[index, name] = held.arrays[name].dtype
+                (self.folder / f"{index}-{position}").write_bytes(
+                    np.ascontiguousarray(held.arrays[name]).data
+                )
 
         list(tracked(self.settings.run(write, self.filled), self.n_partitions, "Grouping rows by person"))
 
@@ -96,7 +100,9 @@ class DiskStore(RegroupedStore):
         return pickle.loads((self.folder / f"{index}-{name}").read_bytes())
 
     def _column(self, index: int, name: str) -> Array:
-        return np.asarray(np.load(self.folder / f"{index}-{self.loaded.index(name)}.npy", mmap_mode="r"))
+        return np.asarray(
+            np.memmap(self.folder / f"{index}-{self.loaded.index(name)}", self._types[index, name], "r")
+        )
 
     def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
         def visit(index: int) -> T:

@@ -181,7 +181,7 @@ def read_text(path: Path, most: int, remedy: str) -> str:
         if max(len(content), path.stat().st_size) > most:
             raise DataError(f"{path} holds more than {most >> 20:,} MiB of text. {remedy}")
     best = charset_normalizer.from_bytes(
-        content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
+        content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=float("inf")
     ).best()
     if best is None:
         raise DataError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")

@@ -1,0 +1,121 @@
+"""Files as people save them."""
+
+import gzip
+
+import numpy as np
+import polars as pl
+import pyreadstat
+import pytest
+import xlsxwriter
+from support import close, people, same_tables
+
+import counterpoise as cp
+
+FORMULA = "a ~ x + z + g"
+TABLE = people(300).with_columns(pl.col("g").replace({"c": "é"}), pl.col("x").round(6))
+CLEAN = TABLE.write_csv()
+
+
+def fit(tmp_path, content, formula=FORMULA, name="data.csv", **options):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return cp.fit(formula, tmp_path / name, **options)
+
+
+VARIANTS = {
+    **{
+        name: TABLE.write_csv(separator=mark)
+        for name, mark in {"semicolon": ";", "tab": "\t", "pipe": "|"}.items()
+    },
+    "decimal comma": TABLE.write_csv(separator=";", decimal_comma=True),
+    "quoted decimal comma": TABLE.write_csv(decimal_comma=True),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")},
+    "title": "Study of x, 2020\n\n" + CLEAN,
+    "empty rows": CLEAN.replace("\n", "\n\n", 5) + ",,,,\n\n",
+    "padded": CLEAN.replace(",", " , "),
+    "upper case": CLEAN.replace("x,z,g,a,y", "X,Z,G,A,Y"),
+    "all quoted": TABLE.write_csv(quote_style="always"),
+    "no last newline": CLEAN.rstrip(),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_of_a_csv(tmp_path, name):
+    same_tables(fit(tmp_path, VARIANTS[name]), cp.fit(FORMULA, TABLE), 1e-12)
+
+
+def test_gzip_and_what_was_assumed(tmp_path):
+    model = fit(tmp_path, gzip.compress(("Title\n" + VARIANTS["decimal comma"]).encode()), name="data.csv.gz")
+    same_tables(model, cp.fit(FORMULA, TABLE), 1e-12)
+    assert "separator semicolon, decimal comma, header on line 2" in model.notes[0]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "dta", "sav", "xpt", "xlsx"])
+def test_other_formats(tmp_path, suffix):
+    path, table = tmp_path / f"data.{suffix}", TABLE.with_columns(pl.col("g").replace({"é": "c"}))
+    labels = {"variable_value_labels": {"a": {0: "untreated", 1: "treated"}}}
+    if suffix == "xlsx":
+        with xlsxwriter.Workbook(path) as book:
+            book.add_worksheet("Notes").write("A1", "Read me")
+            table.write_excel(book, "Data", position="B3")
+    elif suffix in ("parquet", "arrow"):
+        (table.write_parquet if suffix == "parquet" else table.write_ipc)(path)
+    else:
+        writer = getattr(pyreadstat, f"write_{suffix.replace('xpt', 'xport')}")
+        writer(table.to_pandas(), path, **({} if suffix == "xpt" else labels))
+    same_tables(cp.fit(FORMULA, path), cp.fit(FORMULA, table), 1e-10)
+
+
+@pytest.mark.parametrize("mark", ["", "NA", "N/A", "NaN", "NULL", "."])
+def test_marks_of_a_missing_number(tmp_path, mark):
+    assert fit(tmp_path, CLEAN + f"{mark},1,a,0,1\n", missing="drop").n_rows == TABLE.height
+
+
+def test_late_decimals_are_read_exactly(tmp_path):
+    table = people(100_100).with_columns(
+        x=pl.when(pl.int_range(pl.len()) < 100_000).then(pl.col("x").round()).otherwise("x")
+    )
+    same_tables(fit(tmp_path, table.write_csv().replace(".0,", ",")), cp.fit(FORMULA, table), 1e-12)
+
+
+def test_ids_that_only_look_alike(tmp_path):
+    ids = ["7", "007", *(str(9_000_000_000_000_000_000 + i) for i in range(298))]
+    model = fit(tmp_path, TABLE.with_columns(id=pl.Series(ids)).write_csv(), id="id")
+    cp.weigh(model).save(tmp_path / "weights.parquet")
+    assert pl.read_parquet(tmp_path / "weights.parquet")["id"].to_list() == ids
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "<5,1,a,0,1\n", "'<5' on 1 row, for example data row 301"),
+        (CLEAN + "0.5,unknown,a,0,1\n", "'unknown'"),
+        (CLEAN + "0.5,1,B,0,1\n", "several ways: 'B', 'b'"),
+        (CLEAN.replace("x,z,g,a,y", "x,z,g,a,x"), "2 columns named `x`"),
+        (CLEAN + "0.5,1,a", "Line 302 .* may be cut off"),
+        (CLEAN + "0,5,1,a,0,1\n", "Line 302 .* has 6 cells"),
+        ("x;z;g;a\n1,234;0;a;1\n2,345;1;b;0\n", "decimal mark or a thousands separator"),
+        ("", "no header"),
+        ("x,z,g,a\n", "no rows"),
+    ],
+)
+def test_damage_is_named(tmp_path, content, message):
+    with pytest.raises(cp.DataError, match=message):
+        fit(tmp_path, content)
+
+
+def test_settings_settle_what_is_ambiguous(tmp_path):
+    table = TABLE.with_columns(x=(pl.col("x").abs() * 1000 + 1001).round())
+    texts = pl.Series([f"{value:,.0f}" for value in table["x"]])
+    table.with_columns(x=texts).drop("y").write_csv(tmp_path / "data.csv")
+    slopes = [
+        cp.fit("a ~ x", cp.DataFile(tmp_path / "data.csv", decimal=mark)).table["estimate"][1]
+        for mark in ".,"
+    ]
+    close(slopes, cp.fit("a ~ x", table).table["estimate"][1] * np.array([1, 1000]))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "dta", "sav", "sas7bdat", "xlsx", "csv.gz"])
+def test_a_corrupt_file_is_named(tmp_path, suffix):
+    with pytest.raises(cp.DataError, match=f"data.{suffix}"):
+        fit(tmp_path, bytes(range(256)) * 9, name=f"data.{suffix}")

@@ -1,0 +1,174 @@
+"""Set-ups that would bias the estimate are refused, or warned of."""
+
+import polars as pl
+import pytest
+from support import PANEL, RIGHT, by_term, close, people
+
+import counterpoise as cp
+
+
+@pytest.fixture(scope="module")
+def model(visits):
+    by_hand = {
+        "cum_a": pl.col("a").cum_sum(),
+        "a_lag": pl.col("a").shift(fill_value=0),
+        "end": pl.col("y").last(),
+        "a_before": pl.col("a").shift().fill_null(pl.col("sex")),
+    }
+    return cp.fit(
+        RIGHT, visits.with_columns(**{name: column.over("id") for name, column in by_hand.items()}), **PANEL
+    )
+
+
+@pytest.mark.parametrize(
+    ("formula", "stabilize", "message"),
+    [
+        ("y ~ C(t) + a", True, "carry-over"),
+        ("y ~ C(t) + cum(a)", "~ C(t) + sex", "numerator holds `sex`"),
+        ("y ~ C(t) + cum(a)", "~ C(t) + l", "`l`, which changes over time"),
+        ("y ~ C(t) + cum(a)", "~ C(t) + a_before", r"baseline\(a_before\)"),
+        ("l ~ C(t) + cum(a)", True, "comes after it"),
+        ("end ~ C(t) + cum(a)", True, 'rows="last"'),
+    ],
+)
+def test_refusals(model, formula, stabilize, message):
+    with pytest.raises(cp.DesignError, match=message):
+        cp.msm(formula, cp.weigh(model, stabilize=stabilize))
+
+
+@pytest.mark.parametrize(
+    ("formula", "stabilize", "message"),
+    [
+        ("y ~ cum(a)", True, "no time term"),
+        ("y ~ C(t) + a", "~ a_lag", "carry-over"),
+        ("y ~ C(t) + cum(a) + l", True, "`l` changes over time"),
+    ],
+)
+def test_warnings(model, formula, stabilize, message):
+    with pytest.warns(cp.CounterpoiseWarning, match=message):
+        assert message in " ".join(cp.msm(formula, cp.weigh(model, stabilize=stabilize)).notes)
+
+
+def test_ready_made_history_fits_but_cannot_be_contrasted(model):
+    ready = cp.msm("y ~ C(t) + cum_a", cp.weigh(model, stabilize="~ C(t) + a_lag"))
+    close(ready.table[:, 1:], cp.msm("y ~ C(t) + cum(a)", cp.weigh(model)).table[:, 1:])
+    for result in (ready, cp.msm("y ~ C(t) + a + cum_a", cp.weigh(model))):
+        with pytest.raises(cp.DesignError, match=r"cum\(a\)"):
+            cp.contrast(result, "always", "never")
+
+
+@pytest.mark.parametrize("term", ["cum(a)", "a", "I(a * l)", "cum_a"])
+def test_the_response_cannot_predict_itself(model, term):
+    with pytest.raises(cp.DesignError, match=r"lag\(cum\(a\)\)"):
+        cp.fit(f"a ~ l + {term}", model)
+
+
+def test_a_filled_lag_must_not_pass_for_a_value(visits):
+    late = visits.filter(pl.col("t") >= pl.col("id") % 2)
+    for formula, table in (("a ~ t + lag(age)", visits), ("a ~ C(t) + lag(age)", late)):
+        with pytest.raises(cp.DesignError, match=r"first\(\)"):
+            cp.fit(formula, table, **PANEL)
+        assert (
+            cp.fit(formula + " + first()", table, **PANEL).rank
+            > cp.fit(formula.replace("age", "age, fill=0"), table, **PANEL).rank
+        )
+    assert cp.fit("a ~ C(t) + lag(age)", visits, **PANEL).rank == 5
+
+
+def test_a_treatment_that_never_changes_is_one_decision(visits):
+    table = visits.with_columns(pl.col("a").first().over("id"))
+    with pytest.raises(cp.DesignError, match=r'at_risk="first\(\)"'):
+        cp.fit("a ~ l", table, **PANEL)
+    weights = cp.weigh(cp.fit("a ~ l", table, **PANEL, at_risk="first()"), estimand="ATT")
+    close(weights.values, cp.weigh(cp.fit("a ~ l", table.filter(t=0)), estimand="ATT").values.repeat(4))
+
+
+@pytest.mark.parametrize("terms", ["x + z + s", "x + z * g", "x + z + g"])
+def test_a_stratum_that_is_always_treated(terms):
+    table = (
+        people()
+        .with_columns(s=(pl.col("z") == 1) & (pl.col("g") == "c"))
+        .with_columns(a=pl.max_horizontal("a", "s"))
+    )
+    model = cp.fit(f"a ~ {terms}", table)
+    for estimand in ("ATE", "ATT"):
+        for analysis in (lambda w: cp.msm("y ~ a", w), lambda w: cp.effect(w, "y")):
+            with pytest.raises(cp.DesignError, match=r"never 0 where .*ATO"):
+                analysis(cp.weigh(model, estimand=estimand))
+    assert cp.diagnose(cp.weigh(model)).table.row(0)[:2] == ("problem", "positivity")
+    assert cp.effect(cp.weigh(model, estimand="ATC"), "y").table["estimate"].is_finite().all()
+
+
+def test_a_stratum_that_is_always_treated_at_one_time(visits):
+    table = visits.with_columns(a=pl.max_horizontal("a", (pl.col("t") == 2) & (pl.col("sex") == 1)))
+    with pytest.raises(cp.DesignError, match="sex = 1 at time 2"):
+        cp.msm("y ~ C(t) + cum(a)", cp.weigh(cp.fit(RIGHT, table, **PANEL)))
+
+
+def test_a_thin_cell_is_not_a_failure():
+    table = (
+        people().with_columns(few=pl.int_range(pl.len()) < 3).with_columns(a=pl.max_horizontal("a", "few"))
+    )
+    model = cp.fit("a ~ x + z + few", table)
+    assert cp.positivity(model).table["status"].to_list() == ["thin"]
+    assert abs(by_term(cp.msm("y ~ a", cp.weigh(model)))["a"] - 1) < 0.2
+
+
+@pytest.fixture(scope="module")
+def events():
+    return cp.simulate(3000, outcome="event", censoring=True, seed=1)
+
+
+def test_deaths_are_not_dropout(events):
+    model = cp.fit(RIGHT, events.drop_nulls(), **PANEL)
+    for loss, options, remedy in (("dropout()", {}, r"dropout\(event\)"),):
+        weights = cp.weigh(model) * cp.weigh_censoring(cp.fit(f"{loss} ~ l + a", model, **options))
+        for family in ("binomial", "cox"):
+            with pytest.raises(cp.DesignError, match=remedy):
+                cp.msm("event ~ C(t) + cum(a)", weights, family=family)
+    loss = cp.fit("dropout(event) ~ l + a", model)
+    assert loss.n_rows == events.filter(pl.col("t") < 4, event=0).height
+
+
+def test_the_timing_of_loss_must_be_stated_when_it_matters(events):
+    model = cp.fit(RIGHT, events.fill_null(0), **PANEL)
+    loss = cp.fit("lost ~ l + a", model)
+    with pytest.raises(cp.DesignError, match='when="after_outcome"'):
+        cp.msm("event ~ cum(a)", cp.weigh(model) * cp.weigh_censoring(loss), family="cox")
+    with pytest.raises(cp.DesignError, match='at_risk="event == 0"'):
+        cp.msm(
+            "event ~ cum(a)", cp.weigh(model) * cp.weigh_censoring(loss, when="after_outcome"), family="cox"
+        )
+
+
+def test_a_later_cause_leaves_out_those_already_lost(events):
+    table = events.with_columns(
+        moved=pl.col("lost") * (pl.col("id") % 2), left=pl.col("lost") * (1 - pl.col("id") % 2)
+    )
+    first = cp.weigh_censoring(cp.fit("moved ~ C(t)", table, **PANEL), stabilize=False)
+    with pytest.raises(cp.DesignError, match='at_risk="moved == 0"'):
+        first * cp.weigh_censoring(cp.fit("left ~ C(t)", table, **PANEL))
+    both = first * cp.weigh_censoring(
+        cp.fit("left ~ C(t)", table, **PANEL, at_risk="moved == 0"), stabilize=False
+    )
+    close(both.values, cp.weigh_censoring(cp.fit("lost ~ C(t)", table, **PANEL), stabilize=False).values)
+
+
+def test_dropout_sees_histories_that_were_cut(visits):
+    holed = visits.with_columns(l=pl.when((pl.col("id") % 9 > 0) | (pl.col("t") != 2)).then("l"))
+    treatment = cp.weigh(cp.fit(RIGHT, holed, **PANEL, missing="drop"))
+    loss = cp.fit("dropout() ~ l", holed, **PANEL, missing="drop")
+    assert loss.arm_sizes[1] == holed["l"].null_count()
+    assert (treatment * cp.weigh_censoring(loss)).ess > 0
+
+
+def test_rows_after_an_event_are_refused(visits):
+    weights = cp.weigh(
+        cp.fit(RIGHT, visits.with_columns(event=(pl.col("y") > 2).cum_max().over("id")), **PANEL)
+    )
+    for analysis in (
+        lambda: cp.msm("event ~ cum(a)", weights, family="cox"),
+        lambda: cp.risk_curves(cp.msm("event ~ t + cum(a)", weights, family="binomial")),
+    ):
+        with pytest.raises(cp.DataError, match="after the person's `event`"):
+            analysis()
