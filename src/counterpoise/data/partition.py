@@ -94,9 +94,15 @@ class Partition:
     """Whole people, so that lags, running sums and cluster sums need no other partition."""
 
     def __init__(
-        self, layout: Layout, times: Times, levels: Mapping[str, Levels], fetch: Callable[[str], Array]
+        self,
+        layout: Layout,
+        times: Times,
+        levels: Mapping[str, Levels],
+        stored: Callable[[str], Array],
+        order: Array | slice = slice(None),
     ) -> None:
-        self.layout, self.times, self.levels, self.fetch = layout, times, levels, fetch
+        self.layout, self.times, self.levels = layout, times, levels
+        self.stored, self.order = stored, order  # the columns, and which of their rows are these
         self.rows = Rows(slice(None), layout.bounds, layout.person)
         self.n_people = len(layout.ids)
         self._memo: WeakKeyDictionary[object, dict[Hashable, Any]] = WeakKeyDictionary()
@@ -110,6 +116,24 @@ class Partition:
             return self.times.values[self.rows.time]
         values = self.fetch(name)
         return Labels(values, self.levels[name]) if name in self.levels else values.astype(float, copy=False)
+
+    def fetch(self, name: str) -> Array:
+        """A column as it is stored, in this partition's row order."""
+        stored = self.stored(name)
+        if isinstance(self.order, slice):
+            return stored[self.order]
+        if stored.dtype.kind == "f":
+            return stored.take(self.order, mode="clip")
+        # Treatments and events are read on most passes, and are cheap to keep.
+        return self.remember(self, name, lambda: _narrowed(stored.take(self.order, mode="clip")))
+
+    def copy_column(self, name: str, into: Array) -> None:
+        """Write a numeric column into an array, with no copy in between."""
+        stored = self.stored(name)
+        if isinstance(self.order, slice) or stored.dtype != into.dtype:
+            into[:] = self.fetch(name)
+        else:
+            stored.take(self.order, mode="clip", out=into)
 
     def remember(self, owner: object, key: Hashable, compute: Callable[[], T]) -> T:
         """Compute once, and keep the value for as long as both `owner` and this partition live."""
@@ -189,6 +213,12 @@ class Partition:
         return f"{where} (person {person}, time {self.times.names[self.rows.time[row]]})"
 
 
+def _narrowed(values: Array) -> Array:
+    return (
+        values.astype(np.int8) if values.min(initial=0) >= -128 and values.max(initial=0) <= 127 else values
+    )
+
+
 def made_up(
     times: Times, sizes: Array, levels: Mapping[str, Levels], fetch: Callable[[str], Array]
 ) -> Partition:
@@ -205,52 +235,65 @@ def arrange(
     """Order a partition's rows by time and then by person; also return that order."""
     n = len(source_rows)
     if visits is None:
-        if ids is not None and ids.n_unique() < n:
-            repeated = ids.filter(ids.is_duplicated())
-            raise DataError(
-                f"`{ids.name}` repeats on at least {len(repeated):,} rows, for example {repeated[0]}. "
-                "Give time= for long data, or keep one row per person."
-            )
+        if ids is not None:
+            refuse_repeats(ids)
         names = pl.Series("row", source_rows) if ids is None else ids
         return Layout(source_rows, np.array([0, n]), np.arange(n), names), slice(None)
 
     ids = pl.Series("row", source_rows) if ids is None else ids
+    if n >= 2**24:
+        raise DataError(
+            f"A few values of `{ids.name}` have millions of rows. Check that it identifies people."
+        )
     person, names = _number_people(ids)
-    time = times.codes(visits)
-    order = np.argsort(time.astype(np.uint16), kind="stable")
-    bounds = np.concatenate([[0], np.cumsum(np.bincount(time, minlength=len(times)))])
-    if n < len(names) * len(times):
+    ragged = n < len(names) * len(times)
+    if ragged:
         # With those who stay longest first, the people present at a time are usually one run.
         ranking = np.argsort(-np.bincount(person), kind="stable")
-        person, names = np.argsort(ranking)[person], names.gather(ranking)
-    ordered, seen = person[order], np.full(len(names), -1)
-    skipped = np.zeros(len(names), dtype=bool)
-    for t in np.flatnonzero(np.diff(bounds)):
-        rows = slice(bounds[t], bounds[t + 1])
-        people = ordered[rows]
-        if (people[1:] <= people[:-1]).any():
-            by_person = np.argsort(people)
-            order[rows], ordered[rows] = order[rows][by_person], people[by_person]
-            if (people[1:] == people[:-1]).any():
-                raise _duplicate_error(ids, visits)
-        if n < len(names) * len(times):
-            before = seen[people]
-            skipped[people] |= (before >= 0) & (before < t - 1)
-            seen[people] = t
-    return Layout(source_rows[order], bounds, ordered.astype(np.int32), names, int(skipped.sum())), order
+        person, names = np.argsort(ranking).astype(np.int32)[person], names.gather(ranking)
+    # Sorting one number that packs time, person and position is several times faster than an argsort.
+    packed, bits = times.codes(visits).astype(np.int64, copy=False), n.bit_length()
+    packed <<= bits
+    packed |= person
+    packed <<= bits
+    packed |= np.arange(n, dtype=np.int32)
+    packed.sort()
+    order = packed & (2**bits - 1)
+    packed >>= bits
+    if (packed[1:] == packed[:-1]).any():
+        raise _duplicate_error(ids, visits)
+    bounds = np.searchsorted(packed, np.arange(len(times) + 1) << bits)
+    packed &= 2**bits - 1
+    rows = Rows(slice(None), bounds, packed.astype(np.int32))
+    seen, skipped = np.full(len(names), -1), np.zeros(len(names), dtype=bool)
+    for time, _, people in rows.steps if ragged else ():
+        skipped[people] |= (seen[people] >= 0) & (seen[people] < time - 1)
+        seen[people] = time
+    return Layout(source_rows.take(order), bounds, rows.person, names, int(skipped.sum())), order
 
 
 def _number_people(ids: pl.Series) -> tuple[Array, pl.Series]:
     """Number people from 0 in the order of their ids; also return those ids."""
-    if is_text(ids.dtype):
-        ids = ids.cast(pl.String)
-    if ids.is_sorted():
-        runs = ids.rle().struct.unnest()
-        return np.repeat(np.arange(runs.height), runs["len"].to_numpy()), runs["value"].alias(ids.name)
-    names = ids.unique().sort()
-    if is_text(ids.dtype):
-        return as_array(ids, tuple(names)), names
-    return ids.replace_strict(names, np.arange(len(names))).to_numpy(), names
+    ids = ids.cast(pl.String) if is_text(ids.dtype) else ids
+    lengths, values = ids.rle().struct.unnest() if comes_in_runs(ids) else (None, ids)
+    names = values.unique().sort().alias(ids.name)
+    numbers = values.replace_strict(names, np.arange(len(names), dtype=np.int32)).to_numpy()
+    return numbers if lengths is None else np.repeat(numbers, lengths.to_numpy()), names
+
+
+def comes_in_runs(ids: pl.Series) -> bool:
+    """Whether the first rows suggest that each person's rows are together."""
+    return len(ids.head(1000).rle()) < 700
+
+
+def refuse_repeats(ids: pl.Series) -> None:
+    """Refuse an id that occurs twice in data without times."""
+    if ids.n_unique() < len(ids):
+        repeated = ids.filter(ids.is_duplicated())
+        raise DataError(
+            f"`{ids.name}` repeats on at least {len(repeated):,} rows, for example {repeated[0]}. "
+            "Give time= for long data, or keep one row per person."
+        )
 
 
 def _duplicate_error(ids: pl.Series, visits: pl.Series) -> DataError:

@@ -12,7 +12,7 @@ import polars as pl
 from counterpoise.data.partition import Layout, Partition, arrange
 from counterpoise.data.sources import Batch, Source
 from counterpoise.data.stores import Store, assign, check_keys, checksum, unstable_source
-from counterpoise.data.times import MAX_TIMES, Times
+from counterpoise.data.times import MAX_TIMES, Times, distinct
 from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.result import Array
 
@@ -56,7 +56,7 @@ class Plan:
             frame.schema,
             {name: labels_seen(frame[name]) for name in self.names},
             {name for name in self.names if is_complete(frame[name])},
-            frame[self.time].unique().head(MAX_TIMES + 1) if self.time else None,
+            distinct(frame[self.time]).head(MAX_TIMES + 1) if self.time else None,
             sizes,
             checksum(frame[list(self.anchors)], first_row),
         )
@@ -128,7 +128,7 @@ class RegroupedStore(Store):
         for name in names:
             if is_text(summaries[0].schema[name]):
                 labels = set().union(*(s.labels[name] for s in summaries))
-                self.levels[name] = order_levels(labels, summaries[0].schema[name])
+                self.settle_levels(name, labels, summaries[0].schema[name])
         self._assemble(plan, pieces)
         self._checksum = total
         self.complete |= set.intersection(*(s.complete for s in summaries))

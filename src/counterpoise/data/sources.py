@@ -99,7 +99,7 @@ def _from_pandas(column: Any) -> pl.Series:
         texts = [show(level) for level in levels]
         # pandas sorts categories unless told otherwise, and that order is not the user's choice.
         chosen = column.cat.ordered or texts != sorted(texts)
-        distinct = pl.Series(texts, dtype=pl.Enum(list(dict.fromkeys(texts))) if chosen else pl.String)
+        distinct = pl.Series(texts, dtype=pl.Enum(list(dict.fromkeys(texts))) if chosen else pl.Categorical)
     else:
         try:
             codes, uniques = column.factorize()

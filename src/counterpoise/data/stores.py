@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 
-from counterpoise.data.partition import Partition, arrange
+from counterpoise.data.partition import Partition, arrange, comes_in_runs, refuse_repeats
 from counterpoise.data.sources import Source
-from counterpoise.data.times import ONE_TIME, Times, learn_times
+from counterpoise.data.times import ONE_TIME, Times, distinct, learn_times
 from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, count
@@ -62,7 +62,7 @@ class Local:
     def __post_init__(self) -> None:
         for option in ("threads", "partition_rows"):
             if getattr(self, option) is not None:
-                check_number(option, getattr(self, option), 1, 1e9, whole=True)
+                check_number(option, getattr(self, option), 1, 8e6, whole=True)
 
     def run(self, task: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         """Results in order, with few enough under way that memory stays bounded."""
@@ -106,7 +106,8 @@ def partition_count(n_rows: int, partition_rows: int | None) -> int:
 
 def assign(ids: pl.Series, n_partitions: int) -> Array:
     """Each row's partition, from its id alone."""
-    return (hash_ids(ids) % np.uint64(n_partitions)).astype(np.uint16 if n_partitions < 2**16 else np.uint32)
+    hashes = (ids.cast(pl.String) if is_text(ids.dtype) else ids).hash(0) // 2**32 * n_partitions // 2**32
+    return hashes.cast(pl.UInt16 if n_partitions < 2**16 else pl.UInt32).to_numpy()
 
 
 def hash_ids(ids: pl.Series) -> Array:
@@ -161,20 +162,28 @@ class Store:
 
     times: Times
     n_partitions: int
+    remembers = False  # whether partitions keep what they compute from one pass to the next
 
     def __init__(self, source: Source, id: str | None, time: str | None) -> None:
         self.source, self.id, self.time = source, id, time
         self.keys = [name for name in (id, time) if name is not None]
         self.levels: dict[str, Levels] = {}
         self.loaded: list[str] = []
+        self.categories: set[str] = set()  # columns whose type says that they are categories
         self.complete: set[str] = set(self.keys)  # columns with nothing missing
 
-    def settle_times(self, distinct: pl.Series | None, imposed: Times | None) -> None:
+    def settle_times(self, seen: pl.Series | None, imposed: Times | None) -> None:
         """Learn the times, or check that they are among those of another cohort."""
-        self.times = imposed or (ONE_TIME if distinct is None else learn_times(distinct))
-        if imposed is not None and distinct is not None:
-            for label in distinct:
+        self.times = imposed or (ONE_TIME if seen is None else learn_times(seen))
+        if imposed is not None and seen is not None:
+            for label in seen:
                 imposed.position(label)
+
+    def settle_levels(self, name: str, labels: set[str], dtype: pl.DataType) -> None:
+        """Put a text column's labels in order."""
+        self.levels[name] = order_levels(labels, dtype)
+        if dtype != pl.String:
+            self.categories.add(name)
 
     def load(self, names: Sequence[str]) -> None:
         """Make more columns available to the partitions."""
@@ -187,6 +196,8 @@ class Store:
 
 class MemoryStore(Store):
     """Partitions that index into the caller's columns, mapped over by threads."""
+
+    remembers = True
 
     def __init__(
         self,
@@ -204,7 +215,7 @@ class MemoryStore(Store):
         self._anchor = source.read(self._anchors)
         keys = self._anchor if self.keys else pl.DataFrame()
         check_keys(keys)
-        self.settle_times(keys[time].unique() if time else None, times)
+        self.settle_times(distinct(keys[time]) if time else None, times)
         groups = self._split(
             keys[id] if id else None, partition_count(source.n_rows, settings.partition_rows)
         )
@@ -215,13 +226,17 @@ class MemoryStore(Store):
     def _split(self, ids: pl.Series | None, wanted: int) -> list[Array | slice]:
         n = self.source.n_rows
         cuts = np.linspace(0, n, wanted + 1).astype(int)
-        if ids is not None and wanted > 1:
-            if ids.dtype in (pl.Categorical, pl.Enum) or not ids.is_sorted():
+        if ids is not None and self.time is not None and wanted > 1:
+            lengths, people = ids.rle().struct.unnest() if comes_in_runs(ids) else (None, ids)
+            if lengths is None or people.n_unique() < len(people):
                 assigned = assign(ids, wanted)
                 sizes = np.bincount(assigned, minlength=wanted)
                 groups = np.split(np.argsort(assigned, kind="stable"), np.cumsum(sizes)[:-1])
                 return [group for group in groups if len(group)]
-            cuts[:-1] = ids.search_sorted(ids.gather(cuts[:-1]), side="left").to_numpy()
+            starts = np.cumulative_sum(lengths.to_numpy(), dtype=int, include_initial=True)
+            cuts = starts[np.searchsorted(starts, cuts)]
+        elif ids is not None and wanted > 1:
+            refuse_repeats(ids)
         return [slice(int(a), int(b)) for a, b in pairwise(cuts) if b > a]
 
     def _partition(self, keys: pl.DataFrame, rows: Array | slice) -> Partition:
@@ -229,7 +244,7 @@ class MemoryStore(Store):
         ids, visits = (keys[name][rows] if name else None for name in (self.id, self.time))
         layout, order = arrange(positions, ids, visits, self.times)
         index = rows if isinstance(order, slice) else layout.source_rows
-        return Partition(layout, self.times, self.levels, partial(_gather, self.arrays, index))
+        return Partition(layout, self.times, self.levels, self.arrays.__getitem__, index)
 
     def load(self, names: Sequence[str]) -> None:
         # A lazy query may return its rows in another order each time that it runs.
@@ -242,7 +257,7 @@ class MemoryStore(Store):
         for name in names:
             column = frame[name]
             if is_text(column.dtype):
-                self.levels[name] = order_levels(labels_seen(column), column.dtype)
+                self.settle_levels(name, labels_seen(column), column.dtype)
             self.arrays[name] = as_array(column, self.levels.get(name))
             self.loaded.append(name)
         checked = (
@@ -254,10 +269,6 @@ class MemoryStore(Store):
 
     def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
         return self.settings.run(task, [self.partitions[index] for index in partitions])
-
-
-def _gather(arrays: dict[str, Array], rows: Array | slice, name: str) -> Any:
-    return arrays[name][rows]
 
 
 def unstable_source() -> DataError:

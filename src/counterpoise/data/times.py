@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -56,7 +57,7 @@ class Times:
     def codes(self, column: pl.Series) -> Array:
         """Each row's position among the times."""
         if is_text(self.labels.dtype):
-            return as_array(column, tuple(self.labels))
+            return as_array(column, tuple(self.labels)).astype(np.int64)
         column = column.cast(self.labels.dtype)
         known, seen = self.labels.to_physical().to_numpy(), column.to_physical().to_numpy()
         if known.dtype.kind in "iu" and int(known[-1]) - int(known[0]) == len(known) - 1:
@@ -84,21 +85,31 @@ class Times:
 ONE_TIME = Times(None, pl.Series([0]), np.zeros(1))
 
 
-def learn_times(distinct: pl.Series) -> Times:
+def distinct(column: pl.Series) -> pl.Series:
+    """A column's distinct values. A long column seldom has any that its first rows lack."""
+    first = column.head(10_000).unique()
+    if column.dtype.is_integer():
+        low, high = cast(int, column.min()), cast(int, column.max())
+        if high - low + 1 == len(first):
+            return first
+    return column.unique()
+
+
+def learn_times(seen: pl.Series) -> Times:
     """Order the distinct values of a time column."""
-    name = distinct.name
-    if len(distinct) > MAX_TIMES:
+    name = seen.name
+    if len(seen) > MAX_TIMES:
         raise DataError(
-            f"Time column `{name}` has {count(len(distinct), 'distinct value')}; the limit is {MAX_TIMES:,}. "
+            f"Time column `{name}` has {count(len(seen), 'distinct value')}; the limit is {MAX_TIMES:,}. "
             "Round the times to visits, weeks or months."
         )
-    if not is_text(distinct.dtype):
-        labels = distinct.sort()
+    if not is_text(seen.dtype):
+        labels = seen.sort()
         values = as_array(labels, None).astype(float)
         return Times(name, labels, values - values[0] if labels.dtype.is_temporal() else values)
-    texts = pl.Series(name, order_levels(distinct.cast(pl.String), distinct.dtype), dtype=pl.String)
+    texts = pl.Series(name, order_levels(seen.cast(pl.String), seen.dtype), dtype=pl.String)
     numbers = _numbers_behind(texts)
-    if isinstance(distinct.dtype, pl.Enum):
+    if isinstance(seen.dtype, pl.Enum):
         rising = numbers is not None and (np.diff(numbers) > 0).all()
         return Times(name, texts, numbers if rising else Labels(np.arange(len(texts)), tuple(texts)))  # type: ignore[arg-type]
     if numbers is None or len(set(numbers)) < len(numbers):

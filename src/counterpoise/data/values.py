@@ -30,6 +30,10 @@ class Labels:
     def __getitem__(self, rows: Array | slice) -> Labels:
         return Labels(self.codes[rows], self.levels)
 
+    def counts(self) -> Array:
+        """How many rows have each level."""
+        return np.bincount(self.codes.astype(np.intp) + 1, minlength=len(self.levels) + 1)[1:]
+
     def recode(self, numbers: Sequence[float]) -> Array:
         """Give each level a number; missing rows get NaN."""
         return np.append(np.asarray(numbers, dtype=float), np.nan)[self.codes]

@@ -27,7 +27,10 @@ def conditioned(cohort: Cohort, design: Design, space: Space, partition: int) ->
         n, wanted = dense.shape[1], max(_PILOT_ROWS, 4 * len(dense))
         return dense[:, np.linspace(0, n - 1, min(n, wanted)).astype(int)]
 
-    pilot = cohort.total(sample, range(partition, partition + 1))
+    if cohort.store.remembers:  # the columns are needed next, so build them all side by side
+        pilot = list(cohort.map(sample))[partition]
+    else:
+        pilot = cohort.total(sample, range(partition, partition + 1))
     largest = np.abs(pilot).max(axis=1, initial=0)
     for k in np.flatnonzero((largest > 1e100) | ((largest > 0) & (largest < 1e-100))):
         raise DataError(

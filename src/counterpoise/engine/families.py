@@ -14,6 +14,7 @@ from scipy.special import expit, logit, xlogy
 from counterpoise.result import Array
 
 LIMIT = 1e4  # a linear predictor that gives a probability of exactly 0 or 1
+IMPOSSIBLE = -170.0  # the lowest log probability that is computed; it stands for a probability of 0
 
 
 class Terms(NamedTuple):
@@ -39,6 +40,10 @@ class Family:
     def terms(self, eta: Array, y: Array) -> Terms:
         """The rows' terms."""
         raise NotImplementedError
+
+    def summed_terms(self, eta: Array, y: Array) -> Terms:
+        """The same, except that the values need only have the right sum."""
+        return self.terms(eta, y)
 
     def start(self, mean: float) -> float:
         """An intercept to start from, given the mean response."""
@@ -77,11 +82,22 @@ class Logistic(Family):
     has_limits = True
 
     def terms(self, eta: Array, y: Array) -> Terms:
-        sign = y + y - 1
-        odds_against = np.exp(np.minimum(-sign * eta[0], 700))
-        observed = 1 / (1 + odds_against)  # the probability of what happened
-        other = odds_against * observed
-        return one_predictor(np.log(observed), sign * other, observed * other)
+        observed, residual, curvature = self._parts(eta, y)
+        return one_predictor(np.log(observed), residual, curvature)
+
+    def summed_terms(self, eta: Array, y: Array) -> Terms:
+        observed, residual, curvature = self._parts(eta, y)
+        whole = len(y) // 4 * 4  # one logarithm serves four rows
+        products = np.append(observed[:whole].reshape(4, -1).prod(axis=0), observed[whole:])
+        return one_predictor(np.log(products), residual, curvature)
+
+    def _parts(self, eta: Array, y: Array) -> tuple[Array, Array, Array]:
+        """The probability of what happened, the residual and the variance."""
+        sign = 1 - 2 * y
+        other = np.exp(np.minimum(sign * eta[0], -IMPOSSIBLE))
+        observed = 1 / (1 + other)
+        other *= observed
+        return observed, -sign * other, observed * other
 
     def start(self, mean: float) -> float:
         return float(logit(np.clip(mean, 1e-9, 1 - 1e-9)))

@@ -8,6 +8,7 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.engine.families import IMPOSSIBLE
 from counterpoise.engine.information import Information, Inverse
 from counterpoise.engine.problem import ON_BOUNDARY, Problem
 from counterpoise.result import Array
@@ -38,7 +39,7 @@ def _push(
     y, weights = problem.data(part)
     counted = True if weights is None else weights > 0
     moved = (offset != (0 if earlier is None else earlier)).any(axis=0) & counted
-    wrong = int((moved & ~(problem.family.terms(offset, y).value > -100)).sum())
+    wrong = int((moved & ~(problem.family.terms(offset, y).value > IMPOSSIBLE / 2)).sum())
     if wrong or not informative:
         return wrong, int(moved.sum()), None
     return wrong, int(moved.sum()), problem.sums(0 * slopes, True, part, offset=offset).information

@@ -33,7 +33,7 @@ def maximise(
     start: Array,
     *,
     guide: Inverse | None = None,
-    thrifty: bool = False,
+    price: float = 0,
     quadratic: bool = False,
     tolerance: float = TOLERANCE,
     most: int = 100,
@@ -41,9 +41,9 @@ def maximise(
 ) -> Optimum:
     """Maximise a concave objective.
 
-    `thrifty` reuses the information, starting from `guide`, while that still converges fast; the one
-    returned is always that of the optimum. `escape` sees each step that converges slowly, and may end
-    the search.
+    `price` is what the information costs, in passes without it. The information, starting with `guide`,
+    is reused while that is the cheaper way to converge; the one returned is always that of the optimum.
+    `escape` sees each step that converges slowly, and may end the search.
     """
     parameters, sums = start, objective(start, guide is None)
     inverse = guide or _inverse(sums)
@@ -61,8 +61,9 @@ def maximise(
         # What the next decrement will be if the information is kept.
         expected = decrement * (min(ratio, decrement / max(scale, 1e-300)) if age == 0 else ratio or 0.01)
         nearly_there = expected <= tolerance * scale
-        slow = ratio > 0.05 or (ratio > 1e-4 and age > 1) or decrement > 1e-2 * scale
-        refresh = age > 0 if quadratic else not thrifty or nearly_there or slow
+        slow = ratio > 0.05 or decrement > 1e-2 * scale
+        slow = slow or (age > 1 and decrement * ratio ** (price + 2) > tolerance * scale)
+        refresh = age > 0 if quadratic else not price or nearly_there or slow
         for halving in range(40):
             moved = parameters + step / 2**halving
             trial = objective(moved, refresh)

@@ -78,9 +78,10 @@ class Problem:
             eta = block.combine(slopes[block.time])
             if offset is not None:
                 eta += offset[:, block.rows]
-            value, residual, curvature = self.family.terms(eta, y[block.rows])
-            if weights is not None:
-                w = weights[block.rows]
+            if weights is None:
+                value, residual, curvature = self.family.summed_terms(eta, y[block.rows])
+            else:
+                (value, residual, curvature), w = self.family.terms(eta, y[block.rows]), weights[block.rows]
                 value, residual, curvature = np.where(w > 0, value, 0) * w, residual * w, curvature * w
             total += float(value.sum())
             score[block.time] += block.project(residual)

@@ -56,6 +56,15 @@ def objective(cohort: Cohort, problem: Problem, share: float = 1, only: range | 
     return sums
 
 
+def information_price(cohort: Cohort, problem: Problem) -> float:
+    """About how many plain passes the information costs. On few rows it is never worth saving."""
+    return (
+        (cohort.n_rows > _THRIFTY_ABOVE_ROWS)
+        * problem.space.k
+        * max(problem.space.q / 10, 0.5) ** cohort.store.remembers
+    )
+
+
 def solve(cohort: Cohort, problem: Problem, near: Solution | None = None) -> Solution:
     """Maximise the likelihood. `near` is a solution of the same design to start from."""
     guide = None
@@ -70,7 +79,7 @@ def solve(cohort: Cohort, problem: Problem, near: Solution | None = None) -> Sol
             objective(cohort, current),
             start,
             guide=guide if current is problem else None,
-            thrifty=cohort.n_rows > _THRIFTY_ABOVE_ROWS,
+            price=information_price(cohort, problem),
             quadratic=problem.family.is_quadratic,
             escape=escape,
         )

@@ -94,18 +94,21 @@ class Design:
         pieces = [[(node.text, index) for node, index in product] for product in self.predictors]
         return repr((pieces, {k: sweep.tolist() for k, sweep in self.sweeps.items()}))
 
-    def build(self, scope: Scope, rows: Rows, trusted: bool = False) -> Matrix:
-        """The predictors on any rows. Unless they are `trusted`, undefined values are refused."""
+    def build(self, scope: Scope, rows: Rows) -> Matrix:
+        """The predictors on any rows. Undefined values are refused."""
         last_use = {node: k for k, product in enumerate(self.predictors) for node, _ in product}
         dense, held = np.empty((self.n_dense, len(rows))), {}
         for k, product in enumerate(self.predictors):
-            for node, _ in product:
-                if node not in held:
-                    held[node] = self.factor(node, scope, rows, trusted)
+            first = product[0][0] if len(product) == 1 and k < self.n_dense else None
+            if first and isinstance(rows.index, slice) and not self.state(first) and scope.is_stored(first):
+                scope.part.copy_column(first.options[0], dense[k])
+            else:
+                held |= {node: self.factor(node, scope, rows) for node, _ in product if node not in held}
+                if k < self.n_dense:
+                    dense[k] = (
+                        reduce(np.multiply, [_column(held[n], i) for n, i in product]) if product else 1
+                    )
             if k < self.n_dense:
-                dense[k] = (
-                    reduce(np.multiply, [_column(held[node], i) for node, i in product]) if product else 1
-                )
                 if k in self.sweeps:
                     dense[k] -= self.sweeps[k] @ dense[:k]
                 held = {node: values for node, values in held.items() if last_use[node] > k}
@@ -113,13 +116,13 @@ class Design:
             rows, dense, self._sparse(held, len(rows)) if self.n_dense < len(self.predictors) else None
         )
 
-    def factor(self, node: Node, scope: Scope, rows: Rows, trusted: bool = False) -> Array:
+    def factor(self, node: Node, scope: Scope, rows: Rows) -> Array:
         """A factor's codes (one axis), or its numeric columns (two)."""
         state = self.state(node)
         if isinstance(state, Categories):
             values = scope.value(node)[rows.index]
             codes = state.codes(values)
-            if not trusted and (codes < 0).any():
+            if (codes < 0).any():
                 row = int(np.argmax(codes < 0))
                 level = values.levels[values.codes[row]] if isinstance(values, Labels) else show(values[row])
                 raise DataError(
@@ -131,7 +134,7 @@ class Design:
             return np.asarray(scope.given[node])
         inner = scope.number(node.args[0] if state else node)[rows.index]
         columns: Array = state(inner) if state else inner[None]
-        if not trusted and node.op != "column" and not np.isfinite(columns.sum()):
+        if node.op != "column" and not np.isfinite(columns.sum()):
             bad = ~np.isfinite(columns.sum(axis=0))
             raise DataError(
                 f"`{node.text}` is undefined or infinite on at least {count(bad.sum(), 'row')}, for example "

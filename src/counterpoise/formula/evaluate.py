@@ -55,6 +55,13 @@ class Scope:
             return Labels(np.maximum(values.codes, 0), values.levels)
         return np.where(is_missing(values), self.context.fills[node], values)
 
+    def is_stored(self, node: Node) -> bool:
+        """Whether a node is just a numeric column, as it is stored."""
+        if node.op != "column" or node in self.given or node in self.context.fills:
+            return False
+        name = node.options[0]
+        return not (name in self.context.codings or name in self.part.levels or name == self.part.times.name)
+
     def number(self, node: Node) -> Array:
         """The value as numbers; labels must spell them."""
         values = self.value(node)
@@ -137,7 +144,9 @@ class Scope:
         if isinstance(values, Labels):
             levels = values.levels if fill is None else tuple(dict.fromkeys([*values.levels, show(fill)]))
             code = 0 if fill is None else levels.index(show(fill))
-            return Labels(reduce(lambda codes, _: part.lag(codes, code), range(k), values.codes), levels)
+            return Labels(
+                reduce(lambda codes, _: part.lag(codes, code), range(k), values.codes.astype(int)), levels
+            )
         start = self._constant(fill, node.args[0]) if isinstance(fill, str) else fill or 0
         return reduce(lambda lagged, _: part.lag(lagged, start), range(k), values)
 

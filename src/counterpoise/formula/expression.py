@@ -6,7 +6,9 @@ import ast
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+from zlib import crc32
 
 from counterpoise.errors import FormulaError, suggest
 
@@ -53,6 +55,15 @@ class Node:
     options: tuple[Any, ...] = ()
     text: str = field(default="", compare=False)
 
+    @cached_property
+    def _hash(self) -> int:
+        return crc32(
+            repr((self.op, [arg._hash for arg in self.args], _plain(self.options))).encode(errors="replace")
+        )
+
+    def __hash__(self) -> int:
+        return self._hash  # kept, because nodes are keys everywhere; and the same in every process
+
     def walk(self) -> Iterator[Node]:
         """Every node, the innermost first."""
         for arg in self.args:
@@ -86,6 +97,11 @@ class Node:
         if self.op == "column":
             return quote(self.options[0])
         return self.text if self.op in SIGNATURES else f"I({self.text})"
+
+
+def _plain(options: tuple[Any, ...]) -> list[Any]:
+    """The options that are text. Numbers are left out, since 1 and 1.0 are equal but print differently."""
+    return [option for option in options if isinstance(option, str)]
 
 
 def column(name: str) -> Node:

@@ -178,7 +178,7 @@ def _levels_seen(cohort: Cohort, sample: Sample, factors: Sequence[Node], active
 
     def distinct(node: Node, values: Values) -> Any:
         if isinstance(values, Labels):
-            return set(np.flatnonzero(np.bincount(values.codes + 1)[1:]).tolist()), {values.levels}
+            return set(np.flatnonzero(values.counts()).tolist()), {values.levels}
         return (set(np.unique(values)[: MAX_LEVELS + 1].tolist()), set()) if node.op == "C" else None
 
     timed = [factor for factor in factors if is_time_only(factor, cohort.time)]
@@ -202,7 +202,7 @@ def _categories(cohort: Cohort, sample: Sample, node: Node, used: set[Any], labe
     names = tuple(levels[code] for code in ordered) if levels is not None else tuple(map(show, ordered))
     if levels is not None:
         check_spellings(node.columns[0] if node.columns else node.text, names)
-        if node.op != "C":
+        if node.op != "C" and not cohort.store.categories & set(node.columns):
             _refuse_stray_text(cohort, sample, node, names)
     if not 0 < len(names) <= MAX_LEVELS:
         raise FormulaError(

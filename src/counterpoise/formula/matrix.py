@@ -10,7 +10,8 @@ import numpy as np
 from counterpoise.data.partition import Rows
 from counterpoise.result import Array
 
-BLOCK_ROWS = 8192  # with its columns, a block stays in the processor's cache
+BLOCK_ROWS = 8192
+_BLOCK_CELLS = 450_000  # small enough for the processor's cache, large enough that threads seldom wait
 
 
 class Block(NamedTuple):
@@ -43,7 +44,7 @@ class Block(NamedTuple):
         """`X W X'`, for weights that are not negative."""
         root = np.sqrt(weights)
         scaled = self.dense * root
-        square = scaled @ scaled.T
+        square = np.dot(scaled, scaled.T)  # unlike @, this lets other threads run when the result is small
         if self.sparse is None:
             return np.asarray(square)
         thin = self.sparse.copy()
@@ -67,10 +68,11 @@ class Matrix:
 
     def __init__(self, rows: Rows, dense: Array, sparse: Any) -> None:
         self.rows, self.dense, self.sparse = rows, dense, sparse
-        size = BLOCK_ROWS if sparse is None else 8 * BLOCK_ROWS  # sparse products cost more to start
         self.blocks = [
             Block(time, piece, dense[:, piece], None if sparse is None else sparse[piece])
-            for time, piece in pieces(rows, size)
+            for time, piece in pieces(
+                rows, int(np.clip(_BLOCK_CELLS // max(len(dense), 1), BLOCK_ROWS, 4 * BLOCK_ROWS))
+            )
         ]
 
     def combine(self, slopes: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.engine.families import Gaussian
+from counterpoise.engine.families import IMPOSSIBLE, LIMIT, Gaussian
 from counterpoise.engine.firth import solve_firth
 from counterpoise.engine.problem import Problem
 from counterpoise.engine.smooth import Smoothing, solve_smooth
@@ -91,7 +91,11 @@ class Fitted:
         """The log probability, or density, of what happened on each row at risk."""
         value = self.problem.family.terms(self.eta(part), self.observed(part)).value
         if self.response.arms:
-            return value
+            return (
+                np.where(value > IMPOSSIBLE + 1, value, -LIMIT)
+                if value.min(initial=0) <= IMPOSSIBLE + 1
+                else value
+            )
         return np.asarray(value / self.dispersion - np.log(2 * np.pi * self.dispersion) / 2)
 
     def refit(self, cohort: Cohort, resample: Resample) -> Fitted:

@@ -55,7 +55,7 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
     def distinct(part: Partition) -> set[str]:
         values = Scope(part, Context()).value(node)
         if isinstance(values, Labels):
-            return {values.levels[code] for code in np.flatnonzero(np.bincount(values.codes + 1)[1:])}
+            return {values.levels[code] for code in np.flatnonzero(values.counts())}
         ones, zeros = np.count_nonzero(values == 1), np.count_nonzero(values == 0)
         if ones + zeros == len(values):
             return {label for label, n in (("0", zeros), ("1", ones)) if n}

@@ -70,7 +70,7 @@ def _is_condition(factor: Node) -> bool:
 
 def _distinct(values: Values, most: int) -> tuple[set[float], set[tuple[str, ...]]]:
     if isinstance(values, Labels):
-        return set(np.flatnonzero(np.bincount(values.codes + 1)[1:]).tolist()), {values.levels}
+        return set(np.flatnonzero(values.counts()).tolist()), {values.levels}
     seen = np.unique(values[:: max(1, len(values) // 200)])
     if len(seen) <= most:
         seen = np.union1d(seen, values[~np.isin(values, seen)])

@@ -16,6 +16,7 @@ from counterpoise.diagnostics.covariates import Covariates, covariates_of
 from counterpoise.diagnostics.imbalance import LARGE
 from counterpoise.diagnostics.judged import source_of
 from counterpoise.effects.inference import PoissonResample
+from counterpoise.engine.families import IMPOSSIBLE
 from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import FitError, OptionError, check_choice
 from counterpoise.formula.expression import call
@@ -241,7 +242,7 @@ def _outside_fold(fold: int, part: Partition) -> Array:
 def _held_out_loss(fitted: Fitted, trained: Fitted, fold: int, part: Partition) -> Array:
     weights = fitted.sampling(part) * (folds_of(part) == fold)[fitted.sample.rows(part).person]
     # A model that calls something impossible, which then happens, has an infinite loss.
-    logs = np.where((logs := trained.log_density(part)) < -600, -np.inf, logs)
+    logs = np.where((logs := trained.log_density(part)) < IMPOSSIBLE + 1, -np.inf, logs)
     return np.array([-np.where(weights > 0, weights * logs, 0).sum(), weights.sum()])
 
 

@@ -14,7 +14,7 @@ from counterpoise.engine.families import Family, Terms, one_predictor
 from counterpoise.engine.newton import maximise
 from counterpoise.engine.problem import Problem
 from counterpoise.engine.solution import Solution
-from counterpoise.engine.solve import from_subsample, objective
+from counterpoise.engine.solve import from_subsample, information_price, objective
 from counterpoise.engine.space import Space
 from counterpoise.errors import FitError, OptionError, listing
 from counterpoise.models.fitted import Fitted, Resample, resampled
@@ -120,7 +120,9 @@ def balancing_factors(model: Model, method: str, estimand: str, focal: int | Non
 
 def _balance(cohort: Cohort, like: Fitted, problem: Problem, start: Array, n_rows: int = 0) -> Fitted:
     rough, guide = from_subsample(cohort, problem, start, n_rows)
-    optimum = maximise(objective(cohort, problem), rough, guide=guide, thrifty=guide is not None)
+    optimum = maximise(
+        objective(cohort, problem), rough, guide=guide, price=information_price(cohort, problem)
+    )
     solution = Solution(problem, optimum.parameters, optimum.value, optimum.inverse, optimum.inverse)
     if not (optimum.converged and optimum.inverse.kept.all()):
         _refuse_imbalance(cohort, solution, optimum.converged)
