@@ -241,30 +241,25 @@ def arrange(
         return Layout(source_rows, np.array([0, n]), np.arange(n), names), slice(None)
 
     ids = pl.Series("row", source_rows) if ids is None else ids
-    if n >= 2**24:
-        raise DataError(
-            f"A few values of `{ids.name}` have millions of rows. Check that it identifies people."
-        )
     person, names = _number_people(ids)
     ragged = n < len(names) * len(times)
     if ragged:
         # With those who stay longest first, the people present at a time are usually one run.
         ranking = np.argsort(-np.bincount(person), kind="stable")
         person, names = np.argsort(ranking).astype(np.int32)[person], names.gather(ranking)
-    # Sorting one number that packs time, person and position is several times faster than an argsort.
-    packed, bits = times.codes(visits).astype(np.int64, copy=False), n.bit_length()
-    packed <<= bits
-    packed |= person
-    packed <<= bits
-    packed |= np.arange(n, dtype=np.int32)
-    packed.sort()
-    order = packed & (2**bits - 1)
-    packed >>= bits
-    if (packed[1:] == packed[:-1]).any():
+    slots, n_slots = times.codes(visits) * len(names) + person, len(times) * len(names)
+    if n_slots <= 4 * n:  # dropping each row into its slot is several times faster than sorting
+        order = np.full(n_slots, -1)
+        order[slots] = np.arange(n)
+        slots = np.flatnonzero(order >= 0)
+        order = order if len(slots) == n_slots else order.take(slots)
+    else:
+        slots, order = np.unique(slots, return_index=True)
+    if len(slots) < n:
         raise _duplicate_error(ids, visits)
-    bounds = np.searchsorted(packed, np.arange(len(times) + 1) << bits)
-    packed &= 2**bits - 1
-    rows = Rows(slice(None), bounds, packed.astype(np.int32))
+    starts = np.arange(len(times) + 1) * len(names)
+    bounds = np.searchsorted(slots, starts)
+    rows = Rows(slice(None), bounds, person.take(order))
     seen, skipped = np.full(len(names), -1), np.zeros(len(names), dtype=bool)
     for time, _, people in rows.steps if ragged else ():
         skipped[people] |= (seen[people] >= 0) & (seen[people] < time - 1)

@@ -62,7 +62,7 @@ class Local:
     def __post_init__(self) -> None:
         for option in ("threads", "partition_rows"):
             if getattr(self, option) is not None:
-                check_number(option, getattr(self, option), 1, 8e6, whole=True)
+                check_number(option, getattr(self, option), 1, 1e9, whole=True)
 
     def run(self, task: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         """Results in order, with few enough under way that memory stays bounded."""

@@ -57,7 +57,7 @@ class Times:
     def codes(self, column: pl.Series) -> Array:
         """Each row's position among the times."""
         if is_text(self.labels.dtype):
-            return as_array(column, tuple(self.labels)).astype(np.int64)
+            return as_array(column, tuple(self.labels)).astype(np.intp)
         column = column.cast(self.labels.dtype)
         known, seen = self.labels.to_physical().to_numpy(), column.to_physical().to_numpy()
         if known.dtype.kind in "iu" and int(known[-1]) - int(known[0]) == len(known) - 1:

@@ -14,7 +14,7 @@ from counterpoise.result import Array
 Objective = Callable[[Array, bool], Sums]  # the flag asks for the information too
 Escape = Callable[[Array], bool]
 
-TOLERANCE = 1e-19  # on the Newton decrement, relative to the objective
+TOLERANCE = 1e-18  # on the Newton decrement, relative to the objective
 _ROUNDING = 1e-12
 
 

@@ -61,7 +61,7 @@ def information_price(cohort: Cohort, problem: Problem) -> float:
     return (
         (cohort.n_rows > _THRIFTY_ABOVE_ROWS)
         * problem.space.k
-        * max(problem.space.q / 10, 0.5) ** cohort.store.remembers
+        * max(problem.space.q / 20, 0.5) ** cohort.store.remembers
     )
 
 
