@@ -159,7 +159,8 @@ def shapes():
         "uneven follow-up": table[table.t <= random.integers(1, 30, 50_000)[table.id]],
     }
     print(
-        "| Shape, 1M rows with free slopes | Ours (s) | scikit-learn by time (s) | Result |\n|---|--:|--:|--:|"
+        "| Shape, 1M rows with free slopes | Ours (s) | scikit-learn by time (s) | Result "
+        "|\n|---|--:|--:|--:|"
     )
     for name, data in variants.items():
         seconds, unit = (

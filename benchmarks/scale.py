@@ -1,4 +1,4 @@
-"""From Parquet files, one for each time, to an MSM: `python benchmarks/scale.py FOLDER 10 12 100` (millions of rows)."""
+"""From Parquet to an MSM: `python benchmarks/scale.py FOLDER 10 12 100`, in millions of rows."""
 
 import json
 import pickle
@@ -9,7 +9,6 @@ import threading
 import time
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 import psutil
 
@@ -47,7 +46,7 @@ def analyse(folder):
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     model = cp.fit(FORMULA, folder, id="id", time="t", executor=cp.Local(temp_dir=folder.parent))
-    assert np.isfinite(cp.msm("y ~ t + cum(a)", cp.weigh(model)).table["std_error"]).all()
+    assert cp.msm("y ~ C(t) + cum(a)", cp.weigh(model)).table["std_error"].is_finite().all()
     seconds, start = time.perf_counter() - start, time.perf_counter()
     sums = objective(model.cohort, model.fitted.problem)(model.fitted.parameters, True)
     one_pass = time.perf_counter() - start
@@ -60,8 +59,8 @@ if __name__ == "__main__":
         analyse(Path(sys.argv[1]))
         sys.exit()
     print(
-        "| Rows | Seconds | µs per row | Peak memory (GB) | One Newton pass (s) | Scratch (GB) | Sent per partition and pass (kB) |\n|--:|"
-        + "--:|" * 6
+        "| Rows | Seconds | µs per row | Peak memory (GB) | One Newton pass (s) | Scratch (GB) | Sent per "
+        "partition and pass (kB) |\n|--:|" + "--:|" * 6
     )
     for millions in map(int, sys.argv[2:]):
         with tempfile.TemporaryDirectory(dir=sys.argv[1]) as parent:
@@ -71,6 +70,7 @@ if __name__ == "__main__":
                 subprocess.check_output([sys.executable, __file__, folder])
             )
         print(
-            f"| {millions}M | {seconds:.0f} | {seconds / millions:.2f} | {peak / 1e9:.2f} | {one_pass:.1f} | {scratch / 1e9:.1f} | {sent / 1e3:.0f} |",
+            f"| {millions}M | {seconds:.0f} | {seconds / millions:.2f} | {peak / 1e9:.2f} | {one_pass:.1f} "
+            f"| {scratch / 1e9:.1f} | {sent / 1e3:.0f} |",
             flush=True,
         )

@@ -15,10 +15,15 @@ RANDOM = np.random.default_rng(0)
 def table(times):
     rows = cp.simulate(400, times=times, censoring=True, seed=1)
     return rows.with_columns(
-        arm=RANDOM.choice(["low", "mid", "top"], rows.height), dose=pl.col("l") / 4 + RANDOM.normal(size=rows.height), w=1.0 + pl.col("sex"),
-        y=pl.col("y").fill_null(0), d=RANDOM.integers(1, 9, rows.height), e=(pl.col("lost") == 1) if times > 1 else RANDOM.random(rows.height) < 0.5,
-        started=pl.col("a").cum_max().over("id"), chosen=pl.col("a").first().over("id"),
-    )  # fmt: skip
+        arm=RANDOM.choice(["low", "mid", "top"], rows.height),
+        dose=pl.col("l") / 4 + RANDOM.normal(size=rows.height),
+        w=1.0 + pl.col("sex"),
+        y=pl.col("y").fill_null(0),
+        d=RANDOM.integers(1, 9, rows.height),
+        e=(pl.col("lost") == 1) if times > 1 else RANDOM.random(rows.height) < 0.5,
+        started=pl.col("a").cum_max().over("id"),
+        chosen=pl.col("a").first().over("id"),
+    )
 
 
 SHORT, LONG = table(1), table(3)
@@ -64,15 +69,31 @@ def test_pairings(name):
     strategies = ["low", "top"] if a == "arm" else [1, 0]
     duration = None if model.cohort.time else "d"
     calls = [
-        lambda: model, lambda: weights, weights.largest, lambda: cp.odds_ratios(model, "l"), lambda: cp.intercepts(model),
-        lambda: cp.joint_test(model, "l"), lambda: cp.common_slope_test(model, method="wald"), lambda: cp.recenter(model, {"l": 1}),
-        lambda: cp.balance(weights, interactions=True, by="sex"), lambda: cp.balance(weights, history=1), lambda: cp.overlap(model),
-        lambda: cp.calibration(model), lambda: cp.positivity(model), lambda: cp.diagnose(weights), lambda: cp.search(model),
-        lambda: cp.compare({"own": weights, "clipped": cp.truncate(weights)}, replicates=2), lambda: cp.match(model), lambda: cp.trim(model),
-        lambda: cp.weigh(model, estimand="ATM"), lambda: cp.weigh(model, method="ipt"), lambda: cp.weigh_censoring(model),
-        lambda: cp.e_value(cp.effect(weights, "y", by="sex")), lambda: cp.sensitivity(cp.effect(weights, "e", adjust=True, scale="ratio"), [0.05]),
+        lambda: model,
+        lambda: weights,
+        weights.largest,
+        lambda: cp.odds_ratios(model, "l"),
+        lambda: cp.intercepts(model),
+        lambda: cp.joint_test(model, "l"),
+        lambda: cp.common_slope_test(model, method="wald"),
+        lambda: cp.recenter(model, {"l": 1}),
+        lambda: cp.balance(weights, interactions=True, by="sex"),
+        lambda: cp.balance(weights, history=1),
+        lambda: cp.overlap(model),
+        lambda: cp.calibration(model),
+        lambda: cp.positivity(model),
+        lambda: cp.diagnose(weights),
+        lambda: cp.search(model),
+        lambda: cp.compare({"own": weights, "clipped": cp.truncate(weights)}, replicates=2),
+        lambda: cp.match(model),
+        lambda: cp.trim(model),
+        lambda: cp.weigh(model, estimand="ATM"),
+        lambda: cp.weigh(model, method="ipt"),
+        lambda: cp.weigh_censoring(model),
+        lambda: cp.e_value(cp.effect(weights, "y", by="sex")),
+        lambda: cp.sensitivity(cp.effect(weights, "e", adjust=True, scale="ratio"), [0.05]),
         lambda: cp.report(cp.msm(f"y ~ {history}", weights)),
-    ]  # fmt: skip
+    ]
     for options in ({}, {"variance": "bootstrap", "replicates": 10, "cluster": "age"}):
         calls += [
             lambda o=options: cp.contrast(cp.msm(f"y ~ {history} + age", weights, **o), *strategies),

@@ -6,6 +6,7 @@ import difflib
 import warnings
 from collections.abc import Collection, Iterable
 from inspect import currentframe
+from typing import SupportsInt
 
 
 class CounterpoiseError(Exception):
@@ -69,9 +70,9 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     return ", ".join(texts[:most]) + rest
 
 
-def count(n: float, noun: str, plural: str | None = None) -> str:
+def count(n: SupportsInt, noun: str, plural: str | None = None) -> str:
     """`1 row`, `2 rows`."""
-    return f"{int(n):,} {noun if n == 1 else plural or noun + 's'}"
+    return f"{int(n):,} {noun if int(n) == 1 else plural or noun + 's'}"
 
 
 def printable(text: str) -> str:

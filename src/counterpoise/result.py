@@ -161,7 +161,8 @@ def html_table(table: pl.DataFrame, headers: Sequence[str] | None = None, digits
     body = "".join(
         line("td", row) for row in zip(*(_aligned(column, digits) for column in table), strict=True)
     )
-    return f"<table><thead>{line('th', [printable(h) for h in headers or table.columns])}</thead><tbody>{body}</tbody></table>"
+    head = line("th", [printable(header) for header in headers or table.columns])
+    return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
 
 def _aligned(column: pl.Series, digits: int) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -111,15 +112,15 @@ def legend(ax: Any) -> None:
         ax.legend(handles[:16], names[:16], loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
 
 
-def forest(ax: Any, names: Sequence[object], estimate: Any, low: Any, high: Any, null: float | None) -> None:
+def forest(ax: Any, names: Sequence[object], table: pl.DataFrame, null: float) -> None:
     """Estimates with their intervals, one above another."""
     rows = np.arange(len(names))
+    estimate, low, high = table["estimate", "conf_low", "conf_high"].to_numpy().T
     ax.hlines(rows, low, high, color=BLUE)
     ax.plot(estimate, rows, "o", color=BLUE, markersize=4)
     ax.set_yticks(rows, [label(name) for name in names])
     ax.set_ylim(len(names) - 0.4, -0.6)
-    if null is not None:
-        ax.axvline(null, color=GREY, linewidth=0.8)
+    ax.axvline(null, color=GREY, linewidth=0.8)
 
 
 def height_for(names: Sequence[object]) -> float:

@@ -36,10 +36,19 @@ def repeated(data, executor):
     weights = cp.weigh(model) * cp.weigh_censoring(cp.fit("lost ~ C(t) + l + a", model))
     result = cp.msm("y ~ C(t) + cum(a) * sex", cp.truncate(weights), cluster="site")
     return [
-        model, weights, result, cp.contrast(result), cp.balance(weights, interactions=True, by="sex"), cp.diagnose(weights),
-        cp.overlap(model), cp.calibration(model), cp.positivity(model), cp.odds_ratios(model, "l"),
-        cp.common_slope_test(model, method="robust"), weights.largest(),
-    ]  # fmt: skip
+        model,
+        weights,
+        result,
+        cp.contrast(result),
+        cp.balance(weights, interactions=True, by="sex"),
+        cp.diagnose(weights),
+        cp.overlap(model),
+        cp.calibration(model),
+        cp.positivity(model),
+        cp.odds_ratios(model, "l"),
+        cp.common_slope_test(model, method="robust"),
+        weights.largest(),
+    ]
 
 
 def survival(data, executor):
@@ -58,10 +67,14 @@ def single(data, executor):
     model = cp.fit("a ~ x + z", table, executor=executor)
     weights = cp.weigh(model, estimand="ATT", method="entropy")
     return [
-        cp.effect(weights, "y", adjust="x", by="g"), cp.effect(cp.match(model), "y"), cp.effect(cp.subclassify(cp.trim(model)), "y"),
-        cp.kaplan_meier(weights, "d", "e"), cp.risk_curves(cp.msm("e ~ a + x", weights, family="cox", duration="d")),
-        cp.effect(cp.weigh(model), "y", variance="bootstrap", replicates=10), cp.fit("a ~ x", model, method="firth"),
-    ]  # fmt: skip
+        cp.effect(weights, "y", adjust="x", by="g"),
+        cp.effect(cp.match(model), "y"),
+        cp.effect(cp.subclassify(cp.trim(model)), "y"),
+        cp.kaplan_meier(weights, "d", "e"),
+        cp.risk_curves(cp.msm("e ~ a + x", weights, family="cox", duration="d")),
+        cp.effect(cp.weigh(model), "y", variance="bootstrap", replicates=10),
+        cp.fit("a ~ x", model, method="firth"),
+    ]
 
 
 @cache
@@ -133,9 +146,8 @@ def test_the_private_folder_goes(months, tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_the_private_folder_goes_on_a_signal(tmp_path, stop):
     program = (
-        "import sys, time, counterpoise as cp\n"
-        "model = cp.fit('a ~ l', cp.simulate(99, times=1), executor=cp.Local(stream=True, temp_dir=sys.argv[1]))\n"
-        "print(flush=True); time.sleep(60)"
+        "import sys, time, counterpoise as cp\nmodel = cp.fit('a ~ l', cp.simulate(99, times=1), "
+        "executor=cp.Local(stream=True, temp_dir=sys.argv[1]))\nprint(flush=True); time.sleep(60)"
     )
 
     def interruptible():

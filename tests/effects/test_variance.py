@@ -1,4 +1,4 @@
-"""The stacked variance against two independent routes: delicatessen, and differentiating the whole analysis."""
+"""The stacked variance against delicatessen, and against differentiating the whole analysis."""
 
 import delicatessen
 import numpy as np

@@ -25,7 +25,7 @@ def open_study(study: Study, folder: Path, executor: Any) -> Cohort:
     if study.time and not study.id:
         raise OptionError("`time` needs `id` too, so that each person's rows can be linked.")
     names: list[str | None] = [study.sampling_weights]
-    for section in (study.treatment, *study.censoring, *study.compare.values()):
+    for section in study.models:
         names += [*parse_formula(section.formula).columns, section.sampling_weights]
         names += parse_expression(section.at_risk).columns if section.at_risk else []
         if isinstance(section.stabilize, str):
@@ -79,14 +79,15 @@ def check_study(study: Study, cohort: Cohort) -> list[str]:
         for name, p in inspect.signature(cp.fit).parameters.items()
         if p.kind == p.KEYWORD_ONLY
     }
-    for section in (study.treatment, *study.censoring, *study.compare.values()):
+    for section in study.models:
         if section.coefficients is not None:
             _model(study, section, cohort)
             continue
         ready = prepare(section.formula, cohort, **defaults | _fit_options(study, section))
         design = ready.problem.design
         lines.append(
-            f"{design.formula.text}: {count(len(design.coefficients), 'coefficient')}, {count(ready.census.by_time.sum(), 'row')} at risk."
+            f"{design.formula.text}: {count(len(design.coefficients), 'coefficient')}, "
+            f"{count(ready.census.by_time.sum(), 'row')} at risk."
         )
         lines += ready.remarks
     return lines

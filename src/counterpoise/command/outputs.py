@@ -71,7 +71,8 @@ def check_destination(out: Path, inputs: Collection[Path], data: Path) -> None:
             raise DataError(f"{out} is a file. Give a folder for --out.")
         if data.is_dir() and out.resolve().is_relative_to(data.resolve()):
             raise DataError(
-                f"{out} is inside the data folder, so the weights would be read as data. Choose another --out."
+                f"{out} is inside the data folder, so the weights would be read as data. Choose another "
+                "--out."
             )
         for name in ("report.html", "results.json", "weights.parquet"):
             refuse_overwriting(out / name, inputs)

@@ -77,10 +77,12 @@ def draft_study(file: DataFile, out: Path) -> None:
             for code, label in list(source.value_labels.get(column.name, {}).items())[:8]
         )
         return printable(
-            f"#   {quote(column.name)}: {kind}{', some missing' * bool(column.null_count())}{f' ({labels})' * bool(labels)}"
+            f"#   {quote(column.name)}: "
+            f"{kind}{', some missing' * bool(column.null_count())}{f' ({labels})' * bool(labels)}"
         )
 
     settings = {key: getattr(file, key) for key in ("separator", "decimal", "header_row", "sheet")}
+    over_time = f" + C({time}) * (x + lag({treatment}))" * is_long
     columns = "\n".join(map(described, table))
     text = f"""\
 # Edit this file, test it with `counterpoise check`, and then use `counterpoise run`.
@@ -95,7 +97,7 @@ def draft_study(file: DataFile, out: Path) -> None:
 
 [treatment]
 # The treatment here is a guess. Add the confounders to the right of ~, as in
-#   x + C(category) + age * sex + bs(weight, df=4){f" + C({time}) * (x + lag({printable(treatment)}))" * is_long}
+#   x + C(category) + age * sex + bs(weight, df=4){printable(over_time)}
 formula = {toml(f"{treatment} ~ {f'C({time}) + lag({treatment})' if is_long else 1}")}
 # estimand = "ATE"  # or ATT, ATC, ATO, ATM
 

@@ -201,6 +201,11 @@ class Study(Rows):
     sensitivity: Sensitivity | None = None
     compare: dict[str, Treatment] = {}
 
+    @property
+    def models(self) -> list[Treatment | Censoring]:
+        """Every section that describes a model."""
+        return [self.treatment, *self.censoring, *self.compare.values()]
+
 
 def read_study(path: Path) -> tuple[Study, str]:
     """A study file's settings, and its text."""
@@ -218,7 +223,8 @@ def parse_study(text: str, origin: str) -> Study:
     except (ValueError, RecursionError) as error:
         reason = "its values nest too deeply" if isinstance(error, RecursionError) else error
         raise OptionError(
-            f"Cannot read {origin} as TOML: {reason}. Put text in straight quotes, and write paths with forward slashes."
+            f"Cannot read {origin} as TOML: {reason}. Put text in straight quotes, and write paths with "
+            "forward slashes."
         ) from None
     designs = [f"[{name}]" for name in ("match", "subclassify", "from_values") if getattr(study, name)]
     unused = study.treatment.options(
@@ -226,8 +232,8 @@ def parse_study(text: str, origin: str) -> Study:
     ) or study.treatment.method in ("entropy", "cbps", "ipt")
     conflicts = {
         f"{' and '.join(designs)} each make the weights. Keep one.": len(designs) > 1,
-        f"{''.join(designs)} makes the weights, so the weighting options in [treatment] do not apply. Remove them.": designs
-        and unused,
+        f"{''.join(designs)} makes the weights, so the weighting options in [treatment] do not apply. "
+        "Remove them.": designs and unused,
         "[[contrast]] and [risk_curves] need an [outcome]. Add one.": (study.contrast or study.risk_curves)
         and not study.outcome,
         "[sensitivity] needs an outcome. Add one.": study.sensitivity
@@ -238,9 +244,10 @@ def parse_study(text: str, origin: str) -> Study:
     return study
 
 
-def _sections_in(annotation: Any) -> list[type[Section]]:
+def sections_in(annotation: Any) -> list[type[Section]]:
+    """The sections that a key can hold."""
     own = [annotation] if isinstance(annotation, type) and issubclass(annotation, Section) else []
-    return own + [found for inner in get_args(annotation) for found in _sections_in(inner)]
+    return own + [found for inner in get_args(annotation) for found in sections_in(inner)]
 
 
 def _explain(error: Mapping[str, Any]) -> str:
@@ -250,7 +257,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     for key in error["loc"]:
         if key in section.model_fields:
             path.append(key)
-            inner = _sections_in(section.model_fields[key].annotation)
+            inner = sections_in(section.model_fields[key].annotation)
             if not inner:
                 break
             section = inner[0]
@@ -264,13 +271,19 @@ def _explain(error: Mapping[str, Any]) -> str:
         )
         home = (
             f" Write it as a section, [{key}]."
-            if home and _sections_in(Study.model_fields[key].annotation)
+            if home and sections_in(Study.model_fields[key].annotation)
             else home
         )
-        return f"`{key}` is not a key of {f'[{name}]' if path else 'a study'}.{home or ' ' + suggest(key, section.model_fields)}"
+        return (
+            f"`{key}` is not a key of "
+            f"{f'[{name}]' if path else 'a study'}.{home or ' ' + suggest(key, section.model_fields)}"
+        )
     if error["type"] == "missing":
         return f"`{name}` is needed. Add it."
     if len(path) == 1 and section is not Study:
         repeats = Study.model_fields[name].default == []
-        return f"`{name}` must be a section. Start it with {f'[[{name}]]' if repeats else '[compare.name]' if name == 'compare' else f'[{name}]'}."
+        return (
+            f"`{name}` must be a section. Start it with "
+            f"{f'[[{name}]]' if repeats else '[compare.name]' if name == 'compare' else f'[{name}]'}."
+        )
     return f"`{name}` cannot be {repr(error['input'])[:60]}. {error['msg']}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.times import Times
-from counterpoise.data.values import Labels, Levels, Values, as_array, is_text
+from counterpoise.data.values import Labels, Levels, Values, is_text
 from counterpoise.errors import DataError
 from counterpoise.result import Array
 
@@ -122,10 +122,11 @@ class Partition:
         stored = self.stored(name)
         if isinstance(self.order, slice):
             return stored[self.order]
+        gather = partial(stored.take, self.order, mode="clip")
         if stored.dtype.kind == "f":
-            return stored.take(self.order, mode="clip")
+            return np.asarray(gather())
         # Treatments and events are read on most passes, and are cheap to keep.
-        return self.remember(self, name, lambda: _narrowed(stored.take(self.order, mode="clip")))
+        return self.remember(self, name, lambda: _narrowed(gather()))
 
     def copy_column(self, name: str, into: Array) -> None:
         """Write a numeric column into an array, with no copy in between."""
@@ -296,6 +297,6 @@ def _duplicate_error(ids: pl.Series, visits: pl.Series) -> DataError:
     repeated = keys.filter(keys.is_duplicated())
     person, time = repeated.row(0)
     return DataError(
-        f"At least {repeated.height:,} rows share their `{ids.name}` and `{visits.name}` with another row, for "
-        f"example person {person} at time {time}. Keep one row per person and time."
+        f"At least {repeated.height:,} rows share their `{ids.name}` and `{visits.name}` with another row, "
+        f"for example person {person} at time {time}. Keep one row per person and time."
     )

@@ -13,7 +13,7 @@ from counterpoise.data.partition import Layout, Partition, arrange
 from counterpoise.data.sources import Batch, Source
 from counterpoise.data.stores import Store, assign, check_keys, checksum, unstable_source
 from counterpoise.data.times import MAX_TIMES, Times, distinct
-from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
+from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen
 from counterpoise.result import Array
 
 _ROW = "\0row"

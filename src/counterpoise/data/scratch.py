@@ -35,5 +35,6 @@ def writing(where: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise DataError(
-            f"Cannot write to {where}: {error.strerror or error}. Free some space there, or choose another folder."
+            f"Cannot write to {where}: {error.strerror or error}. Free some space there, or choose another "
+            "folder."
         ) from None

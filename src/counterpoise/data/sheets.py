@@ -83,13 +83,13 @@ class SheetSource(Source):
             example = cells.filter(first != others[0])[0]
             if "," not in example and self.likely_decimal == ".":
                 return first
-            mark = self._decimal_elsewhere()
-            if mark is None:
+            agreed = self._decimal_elsewhere()
+            if agreed is None:
                 raise DataError(
                     f"In {self.path}, {example!r} in column `{cells.name}` could hold a decimal mark or a "
                     'thousands separator. Set decimal="." or decimal=",".'
                 )
-            return readings[mark]
+            return readings[agreed]
         return first
 
     def _decimal_elsewhere(self) -> str | None:
@@ -165,9 +165,9 @@ def _checked_rows(path: Path, body: str, mark: str, width: int, skipped: int) ->
                 continue
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                 raise DataError(
-                    f"Line {reader.line_num + skipped:,} of {path} has {count(len(cells), 'cell')}, but the header "
-                    f"has {width}. The file may be cut off, or hold a footnote or an unquoted separator. "
-                    "Mend or remove that line."
+                    f"Line {reader.line_num + skipped:,} of {path} has {count(len(cells), 'cell')}, but "
+                    f"the header has {width}. The file may be cut off, or hold a footnote or an unquoted "
+                    "separator. Mend or remove that line."
                 )
             rows.append(cells[:width])
     return rows

@@ -177,8 +177,14 @@ def collect(query: pl.LazyFrame, what: str) -> pl.DataFrame:
 @contextmanager
 def reading(what: object, also: Collection[type[BaseException]] = ()) -> Iterator[None]:
     """Turn a reader's failure into an error that names the input."""
+    failures: tuple[type[BaseException], ...] = (
+        pl.exceptions.PolarsError,
+        pl.exceptions.PanicException,
+        OSError,
+        *also,
+    )
     try:
         yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, *also) as error:
+    except failures as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise DataError(f"Cannot read {what}: {reason}. Check that it is whole, or save it again.") from None

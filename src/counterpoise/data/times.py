@@ -136,7 +136,7 @@ def _numbers_behind(texts: pl.Series) -> Array | None:
             "Write them as 2024-01-31."
         )
     if readings:
-        return readings[0]
+        return np.asarray(readings[0])
     if all(re.fullmatch(r"\d{4}-\d\d", text) for text in texts):
         months = np.array([12.0 * int(text[:4]) + int(text[5:]) for text in texts])
         return np.asarray(months - months.min())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -54,7 +55,7 @@ def is_missing(values: Values) -> Array:
 
 def is_complete(series: pl.Series) -> bool:
     """Whether a column is free of null, NaN and infinity."""
-    return not series.null_count() and (not series.dtype.is_float() or bool(np.isfinite(series.sum())))
+    return not series.null_count() and (not series.dtype.is_float() or bool(math.isfinite(series.sum())))
 
 
 def label_number(label: str) -> float | None:
@@ -70,7 +71,11 @@ def spells_number(label: str) -> bool:
 def show(value: Any, digits: int = 12) -> str:
     """A level or time as users write it: `2`, not `2.0`."""
     if isinstance(value, float | np.floating):
-        return str(int(value)) if float(value).is_integer() and abs(value) < 1e15 else f"{value:.{digits}g}"
+        return (
+            str(int(value))
+            if float(value).is_integer() and abs(float(value)) < 1e15
+            else f"{value:.{digits}g}"
+        )
     return str(value)
 
 

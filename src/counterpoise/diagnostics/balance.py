@@ -113,7 +113,7 @@ def measure(
 class Balance(Result):
     """A row for each term, at each time and in each subgroup.
 
-    `flagged` marks a difference that is both large and beyond sampling noise, allowing for the size of the table.
+    `flagged` marks a difference that is large, and beyond the sampling noise of a table this size.
     """
 
     heading: str
@@ -162,7 +162,7 @@ class Balance(Result):
         return balance_plots.heatmap(self.rows, self.measure, self.weights.cohort.times, ax)
 
     def plot_distribution(self, term: str, *, time: Any = None, ax: Any = None) -> Any:
-        """Draw one covariate's distribution in each arm, before and after weighting, at one time or over all."""
+        """Draw a covariate's distribution by arm, before and after weighting, at one time or over all."""
         covariates, cohort = self.cells.covariates, self.weights.cohort
         names, arms = [own.name for own in covariates.columns], covariates.fitted.response.arms
         check_choice("term", term, names)
@@ -368,7 +368,7 @@ def _arm_columns(weights: Weights, found: Measured, center: bool, notes: list[st
             values = covariates.values(part)[variable][rows]
             return np.asarray(values == level if level is not None else values - origin if origin else values)
 
-        for term in terms:
+        for term in terms.tolist():
             if term < n_columns:
                 yield one(term)
             else:

@@ -114,7 +114,7 @@ def stratify(cohort: Cohort, covariates: Covariates, groups: int, with_score: bo
         )
 
     # Cuts are rounded, so that they can be printed as they are and do not split tied scores.
-    found = quantiles(cohort, numbers, np.arange(1, groups) / groups) if continuous or with_score else []
+    found: Any = quantiles(cohort, numbers, np.arange(1, groups) / groups) if continuous or with_score else []
     cuts = [_rounded(row) for row in found]
     cut_names = [
         [
@@ -238,5 +238,8 @@ def calibration(model: Model, *, by: str | Sequence[str] | None = None, groups: 
     if len(response.arms) > 2:
         table.insert_column(0, pl.Series("arm", response.arms).gather(arm))
     table = with_keys(covariates.group_keys(group), table).filter(pl.col("n") > 0)
-    note = f"The strata that fit worst are printed; .table has all {table.height:,}, of which {table['flagged'].sum():,} are flagged."
+    note = (
+        f"The strata that fit worst are printed; .table has all {table.height:,}, of which "
+        f"{table['flagged'].sum():,} are flagged."
+    )
     return Calibration(f"Calibration of the model of `{response.node.text}`", table, [note])

@@ -96,24 +96,23 @@ class Covariates:
     def values(self, part: Partition) -> list[Array]:
         """Each variable's numbers, or its codes if its columns are indicators."""
 
-        def compute() -> list[Array]:
-            design, coded = (
-                self.fitted.design,
-                {own.variable for own in self.columns if own.level is not None},
-            )
-            built = {
-                p[0][0]: k
-                for k, p in enumerate(design.predictors[: design.n_dense])
-                if len(p) == 1 and k not in design.sweeps and not design.state(p[0][0])
-            }
-            return [
-                variable.codes(self.sample, part).astype(np.int16) if v in coded
-                else design.matrix(part).dense[built[variable.node]] if variable.node in built and part.holds(design.sample, design.key)
-                else self.sample.numbers(variable.node, part)
-                for v, variable in enumerate(self.variables)
-            ]  # fmt: skip
+        design, coded = self.fitted.design, {own.variable for own in self.columns if own.level is not None}
 
-        return part.remember(self, "values", compute)
+        def read(v: int) -> Array:
+            node = self.variables[v].node
+            if v in coded:
+                return self.variables[v].codes(self.sample, part).astype(np.int16)
+            if (
+                ((node, 0),) in design.predictors
+                and not design.state(node)
+                and part.holds(design.sample, design.key)
+            ):
+                k = design.predictors.index(((node, 0),))
+                if k not in design.sweeps:  # the model has gathered it already
+                    return np.asarray(design.matrix(part).dense[k])
+            return self.sample.numbers(node, part)
+
+        return part.remember(self, "values", lambda: [read(v) for v in range(len(self.variables))])
 
     def blocks(self, part: Partition) -> Iterator[tuple[int, slice, Array]]:
         """Each block's group, rows and columns."""

@@ -138,7 +138,8 @@ def _positivity(weights: Weights, source: Source) -> Iterator[Finding]:
     texts = {
         "rare": (
             "warning",
-            "An arm hardly ever occurs where {}, so a few people there carry large weights. Consider restricting the study.",
+            "An arm hardly ever occurs where {}, so a few people there carry large weights. Consider "
+            "restricting the study.",
         ),
         "never": ("note", "An arm never occurs where {}. This estimand does not need it there."),
         "history": ("note", "An arm never occurs for {}. That limits which strategies can be compared."),
@@ -216,19 +217,23 @@ def _fit(weights: Weights, source: Source) -> Iterator[Finding]:
     if worst:
         own = Imbalance(*(values[..., worst[:1]] for values in measured.imbalance))
         others = (
-            f", as {'is' if len(worst) == 2 else 'are'} {listing((f'`{measured.names[j]}`' for j in worst[1:]), 4)}"
+            f", as {'is' if len(worst) == 2 else 'are'} "
+            f"{listing((f'`{measured.names[j]}`' for j in worst[1:]), 4)}"
             if len(worst) > 1
             else ""
         )
         advice = (
             "Check again after the changes above."
             if named
-            else "Try splines or interactions (cp.search), less truncation, or a population with more overlap."
+            else (
+                "Try splines or interactions (cp.search), less truncation, or a population with more overlap."
+            )
         )
         yield Finding(
             "problem",
             "balance",
-            f"`{measured.names[worst[0]]}` is imbalanced{where(own, flagged[..., worst[:1]])}{others}. {advice}",
+            f"`{measured.names[worst[0]]}` is imbalanced{where(own, flagged[..., worst[:1]])}{others}. "
+            f"{advice}",
         )
     mains = [
         j
@@ -240,8 +245,9 @@ def _fit(weights: Weights, source: Source) -> Iterator[Finding]:
         yield Finding(
             "warning" if covariates.pooled else "note",
             "balance",
-            f"The {label} of {listing(f'`{name}`' for name in noisy)} passes {LARGE}{'' if covariates.pooled else ' at some times'}, but no "
-            "further than sampling noise would take it."
+            f"The {label} of {listing(f'`{name}`' for name in noisy)} passes "
+            f"{LARGE}{'' if covariates.pooled else ' at some times'}, but no further than sampling noise "
+            "would take it."
             + (
                 ' Consider method="entropy", or adjust= in cp.effect.'
                 if covariates.pooled and source.stage == TREATMENT and label == "SMD"
@@ -277,13 +283,13 @@ def _calibration(weights: Weights, source: Source, covariates: Covariates) -> It
         yield Finding(
             "problem" if source.by_score else "warning",
             "calibration",
-            f"{who}{when} ({count(found['n'][worst], 'row')}), the model expects {found['fitted'][worst]:.3g} and "
-            f"{found['observed'][worst]:.3g} is observed: {advice}.",
+            f"{who}{when} ({count(found['n'][worst], 'row')}), the model expects "
+            f"{found['fitted'][worst]:.3g} and {found['observed'][worst]:.3g} is observed: {advice}.",
         )
 
 
 def _unstable(model: Model, measured: Measured) -> Iterator[Finding]:
-    """Interactions whose interval, for a typical change in their variables, spans over a thousandfold in odds."""
+    """Interactions whose interval, for a typical change, spans over a thousandfold in odds."""
     if model.fitted.solution is None or model.family == "gaussian" or model.recentred:
         return
     with np.errstate(all="ignore"):
@@ -305,7 +311,8 @@ def _unstable(model: Model, measured: Measured) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "stability",
-            f"{count(len(huge), 'interaction has', 'interactions have')} a huge standard error: {listing(huge, 4)}. {advice}",
+            f"{count(len(huge), 'interaction has', 'interactions have')} a huge standard error: "
+            f"{listing(huge, 4)}. {advice}",
         )
 
 
@@ -319,7 +326,7 @@ def _overlap(weights: Weights, source: Source) -> Iterator[Finding]:
     ):
         return
     table = overlap(model).table
-    keys = table.columns[: table.columns.index("arm")] or [pl.lit(0)]
+    keys: Any = table.columns[: table.columns.index("arm")] or [pl.lit(0)]
     # With few rows in an arm, its range is narrow by chance alone.
     table = table.with_columns(chance=6 / (pl.col("n").min().over(keys) + 1))
     focal = focal_arm(model, weights.estimand)
@@ -331,7 +338,8 @@ def _overlap(weights: Weights, source: Source) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "overlap",
-            f"{outside / n:.0%} of the target's rows have a score outside the range that the arms share, so the estimate "
+            f"{outside / n:.0%} of the target's rows have a score outside the range that the arms share, "
+            "so the estimate "
             'extrapolates. Restrict the study; or, for one decision, use cp.trim or estimand="ATO".',
         )
 
@@ -344,15 +352,16 @@ def _size(model: Model) -> Iterator[Finding]:
             yield Finding(
                 "warning" if ratio < 5 else "note",
                 "stability",
-                f"The rarest arm has {count(rarer, 'row')} for {model.degrees:,.0f} parameters ({ratio:.1f} each), so the "
+                f"The rarest arm has {count(rarer, 'row')} for {model.degrees:,.0f} parameters "
+                f"({ratio:.1f} each), so the "
                 'weights may be erratic. Use fewer terms, method="smooth" or method="firth".',
             )
     if model.census.cut_rows and not fitted.sample.exclusions:
         yield Finding(
             "warning",
             "missing",
-            f"Missing values or gaps cut short {count(model.census.cut_people, 'history', 'histories')}. Unless that happened "
-            "at random, weigh for it with a model of the loss.",
+            f"Missing values or gaps cut short {count(model.census.cut_people, 'history', 'histories')}. "
+            "Unless that happened at random, weigh for it with a model of the loss.",
         )
 
 
@@ -368,8 +377,9 @@ def _weights(weights: Weights) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "weights",
-            f"A few rows carry much of the weight{when(heavy)}. At worst, {worst['n']:,} rows of an arm count as {worst['ess']:,.0f}, and "
-            f"the heaviest 1% carry {worst['top_1_percent']:.0%}. Intervals may be too narrow: see .largest() and cp.sensitivity.",
+            f"A few rows carry much of the weight{when(heavy)}. At worst, {worst['n']:,} rows of an arm "
+            f"count as {worst['ess']:,.0f}, and the heaviest 1% carry {worst['top_1_percent']:.0%}. "
+            "Intervals may be too narrow: see .largest() and cp.sensitivity.",
         )
     if (
         len(weights.sources) == 1
@@ -387,7 +397,8 @@ def _weights(weights: Weights) -> Iterator[Finding]:
             yield Finding(
                 "warning",
                 "weights",
-                f"The mean stabilised weight is far from 1{when(off)} ({off['average'][-1]:.2f}), a sign of a wrong model or poor overlap.",
+                f"The mean stabilised weight is far from 1{when(off)} ({off['average'][-1]:.2f}), a sign "
+                "of a wrong model or poor overlap.",
             )
     for remark in weights.remarks:
         if remark.startswith(("Truncated", "Left unmatched")):
@@ -415,13 +426,15 @@ def _follow_up(weights: Weights, event: str | None) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "follow-up",
-            f"Late entry: {count(late, 'person enters', 'people enter')} after the first time, so their earlier treatment is unseen. Consider measuring time from entry.",
+            f"Late entry: {count(late, 'person enters', 'people enter')} after the first time, so their "
+            "earlier treatment is unseen. Consider measuring time from entry.",
         )
     if left:
         unless = "" if event else " Unless they had the event,"
         yield Finding(
             "warning",
             "follow-up",
-            f"{count(left, 'person leaves', 'people leave')} before the last time, with no censoring model for it.{unless} "
-            f"{'This' if event else 'this'} assumes that they leave at random. Fit `dropout({event or ''}) ~ ...` and use cp.weigh_censoring.",
+            f"{count(left, 'person leaves', 'people leave')} before the last time, with no censoring model "
+            f"for it.{unless} {'This' if event else 'this'} assumes that they leave at random. Fit "
+            f"`dropout({event or ''}) ~ ...` and use cp.weigh_censoring.",
         )

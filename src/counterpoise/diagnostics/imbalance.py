@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 import numpy as np
 from scipy.special import ndtri
@@ -42,7 +42,7 @@ class Imbalance(NamedTuple):
             return Imbalance(before, after, total**-0.5)
 
 
-def critical_value(looks: int, alarm: float = FALSE_ALARM) -> float:
+def critical_value(looks: SupportsInt, alarm: float = FALSE_ALARM) -> float:
     """The z value that any of this many looks passes with the given chance."""
     return float(-ndtri(alarm / (2 * max(int(looks), 1))))
 
@@ -61,7 +61,7 @@ def default_denominator(estimand: str) -> str:
 def differences(
     found: Moments, pairs: Sequence[tuple[int, int]], denominator: str, focal: int, raw: bool = False
 ) -> Imbalance:
-    """Differences in means between arms, in standard deviations; with `raw`, an indicator's are left as they are."""
+    """Standardised differences in means between arms. With `raw`, an indicator's is not standardised."""
     variances, everyone, n = found.variance(BASE), found.arms(slice(None)), found.ess(BASE)
     df = n.sum(axis=1, keepdims=True) - n.shape[1]
     variance = {
@@ -88,7 +88,7 @@ def differences(
 
 @np.errstate(all="ignore")
 def correlations(found: Moments) -> Imbalance:
-    """Weighted covariances of the dose (the first term) with each term, over their unweighted standard deviations."""
+    """Weighted covariances with the dose (the first term), over unweighted standard deviations."""
     everyone = found.arms(slice(0, 1))
     plain = everyone._replace(binary=np.zeros_like(found.binary)).variance(BASE)
     scale = np.sqrt(everyone.variance(BASE) * plain[..., :1])

@@ -18,7 +18,7 @@ BASE, WEIGHT, BASE_SQUARED, WEIGHT_SQUARED = range(4)
 
 
 class Moments(NamedTuple):
-    """Sums of 1, z and z², each with axes (kind of weight, group, arm, term), with z measured from `origin`."""
+    """Sums of 1, z and z², by kind of weight, group, arm and term. z is measured from `origin`."""
 
     size: Array
     first: Array
@@ -74,7 +74,7 @@ class Cells:
     def of_rows(self, part: Partition) -> Array:
         """Each row's subgroup and arm, as one code."""
         fitted = self.covariates.fitted
-        arm = fitted.observed(part).astype(int) * bool(fitted.response.arms)
+        arm: Array = fitted.observed(part).astype(int) * bool(fitted.response.arms)
         return arm + self.n_arms * self.by.codes(self.covariates.sample, part) if self.by else arm
 
 

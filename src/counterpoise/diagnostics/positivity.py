@@ -15,16 +15,22 @@ from counterpoise.result import Table, with_keys
 from counterpoise.weighting.weigh import focal_arm, need_response
 
 _MEANINGS = {
-    "never": "never: too many rows for chance. No interaction can repair this; restrict the study, trim, or use the ATO.",
+    "never": (
+        "never: too many rows for chance. No interaction can repair this; restrict the study, trim, or "
+        "use the ATO."
+    ),
     "thin": "thin: so few rows that chance can explain it.",
     "rare": "rare: the arm occurs, but on under 1% of the rows.",
-    "history": "history: fixed by time and past treatment alone, which only limits the strategies that can be compared.",
+    "history": (
+        "history: fixed by time and past treatment alone, which only limits the strategies that can be "
+        "compared."
+    ),
 }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Positivity(Table):
-    """A row for each cell and the arm that it lacks. The time is null for a cell that lacks it at all times."""
+    """A row for each cell and the arm that it lacks. The time is null if that holds at all times."""
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the best-filled cells."""
@@ -97,7 +103,7 @@ def positivity(model: Model) -> Positivity:
 
 
 def failures(model: Model, estimand: str | None) -> str | None:
-    """In words, the cells that never get an arm that the estimand needs. A censoring model has no estimand."""
+    """In words, the cells that never get an arm that is needed. A censoring model has no estimand."""
     response = model.fitted.response
     if estimand in ("ATO", "ATM") or not response.arms:
         return None
@@ -110,9 +116,13 @@ def failures(model: Model, estimand: str | None) -> str | None:
         return None
     where = model.cells.describe([cell for cell in found if cell.arm == found[0].arm])
     if estimand is None:
-        return f"Everyone is lost (`{response.node.text}`) where {where}, so nobody can stand in for them. Restrict the study to the others, or shorten it."
+        return (
+            f"Everyone is lost (`{response.node.text}`) where {where}, so nobody can stand in for them. "
+            "Restrict the study to the others, or shorten it."
+        )
     return (
-        f"`{response.node.text}` is never {response.arms[found[0].arm]} where {where}, so the data cannot show what that "
-        f"would do there, and the {estimand} would be wrong. No interaction can repair this. Restrict the study to "
+        f"`{response.node.text}` is never {response.arms[found[0].arm]} where {where}, so the data cannot "
+        f"show what that would do there, and the {estimand} would be wrong. No interaction can repair "
+        "this. Restrict the study to "
         'the others; or, for one decision, use cp.trim or estimand="ATO".'
     )

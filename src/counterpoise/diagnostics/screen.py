@@ -53,7 +53,7 @@ def _channels(fitted: Fitted, part: Partition) -> tuple[Array, Array]:
 
 
 def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int]:
-    """The most promising main effects, products and time interactions, best first; and how many were looked at."""
+    """Promising main effects, products and time interactions, best first; and the number of looks."""
     fitted, crossed, (left, right) = covariates.fitted, covariates.crossed, covariates.pairs
     if not len(crossed):
         return [], 0
@@ -170,7 +170,7 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
 def _time_shapes(
     score: Array, information: Array, shared: Array | None, times: Array
 ) -> tuple[tuple[float, float, float], float]:
-    """How surprising a slope's changes are, overall and beyond a trend and a cubic; and the best evidence of any."""
+    """The surprise in a slope's changes: overall, beyond a trend and beyond a cubic; and at its best."""
     used = information > 0
     if used.sum() < 2:
         return (0, 0, 0), 0

@@ -35,8 +35,9 @@ def check_design(weights: Weights, formula: Formula, sample: Sample, last_only: 
             cautions += _check_numerator(weights, source, roles, treatment)
     if weights.treatment:
         cautions += [
-            f"`{node.text}` changes over time and is not a function of the treatment. If treatment affects it, "
-            f"adjusting for it biases the estimate. Use baseline({node.source}), or leave it to the weights."
+            f"`{node.text}` changes over time and is not a function of the treatment. If treatment affects "
+            f"it, adjusting for it biases the estimate. Use baseline({node.source}), or leave it to the "
+            "weights."
             for node, role in roles.items()
             if role.kind == "varying"
         ]
@@ -44,8 +45,8 @@ def check_design(weights: Weights, formula: Formula, sample: Sample, last_only: 
             last_only or weights.model.one_decision or any(role.kind == "time" for role in roles.values())
         ):
             cautions.append(
-                "The outcome is repeated, but the model has no time term, so a trend over time could pass for an "
-                f"effect. Add C({cohort.time})."
+                "The outcome is repeated, but the model has no time term, so a trend over time could pass "
+                f"for an effect. Add C({cohort.time})."
             )
     for caution in cautions:
         warn(caution)
@@ -63,8 +64,8 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
         whole = shared == outcome.current_columns
         if whole and cohort.find(lambda part: fitted.sample.uses(part) & sample.uses(part))[0]:
             raise DesignError(
-                f"The outcome `{outcome.text}` is in the model of `{name}` on the same row, but comes after it. "
-                f"Use lag({outcome.source}) there"
+                f"The outcome `{outcome.text}` is in the model of `{name}` on the same row, but comes "
+                f"after it. Use lag({outcome.source}) there"
                 + ("." if source.stage == TREATMENT else ', or when="after_outcome".')
             )
     if not source.timing_stated:
@@ -76,8 +77,10 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
         n, example = cohort.find(lost_but_seen)
         if n:
             raise DesignError(
-                f"`{outcome.text}` is recorded on {count(n, 'row')} where `{name}` is 1, for example {example}. Say which "
-                'comes first: pass when="after_outcome" to weigh_censoring to use those outcomes, or "before_outcome".'
+                f"`{outcome.text}` is recorded on {count(n, 'row')} where `{name}` is 1, for example "
+                f"{example}. Say which "
+                'comes first: pass when="after_outcome" to weigh_censoring to use those outcomes, or '
+                '"before_outcome".'
             )
 
 
@@ -100,24 +103,25 @@ def _check_numerator(
             role.kind == "varying" or (source.stage == TREATMENT and role.kind in ("treatment", "running"))
         ):
             raise DesignError(
-                f"The numerator holds `{node.text}`, which changes over time, so the weights do not adjust for it. "
-                "Keep only time, treatment history and baseline covariates in stabilize=."
+                f"The numerator holds `{node.text}`, which changes over time, so the weights do not adjust "
+                "for it. Keep only time, treatment history and baseline covariates in stabilize=."
             )
         if at_baseline and not any(
             _same_at_baseline(cohort, fitted.sample, node, other) for other in baselines
         ):
             term = node.source if role.kind == "baseline" else f"baseline({node.source})"
             raise DesignError(
-                f"The numerator holds `{term}`, so the weights do not adjust for it. Add it to the outcome model, "
-                "or take it out of stabilize=."
+                f"The numerator holds `{term}`, so the weights do not adjust for it. Add it to the outcome "
+                "model, or take it out of stabilize=."
             )
     past = [node for node, role in roles.items() if role.kind in ("past", "running")]
     if not past or once or any(role.kind in ("past", "running", "varying") for role in in_msm.values()):
         return []
     assert treatment is not None
     message = (
-        f"The numerator holds past treatment (`{past[0].text}`) and the outcome model holds none, so any carry-over "
-        f"biases the estimate. Add lag({treatment.source}) or cum({treatment.source}) to the outcome model, or "
+        f"The numerator holds past treatment (`{past[0].text}`) and the outcome model holds none, so any "
+        f"carry-over biases the estimate. Add lag({treatment.source}) or cum({treatment.source}) to the "
+        "outcome model, or "
         f'pass stabilize="~ C({cohort.time})".'
     )
     if not source.own_numerator:
@@ -164,16 +168,9 @@ def course_of(cohort: Cohort, sample: Sample, outcome: Node) -> Course:
         event = y == 1
         after = (part.cum(event) > event) & used
         endings = event & part.is_last() & (part.rows.time < len(part.times) - 1)
-        sums = (
-            changes,
-            copies,
-            0,
-            event.sum(),
-            endings.sum(),
-            (event & after).sum(),
-            len(np.unique(part.rows.person[after])),
-        )
-        return Course(*map(int, sums), examples(part, after))  # type: ignore[call-arg]
+        continuing = len(np.unique(part.rows.person[after]))
+        sums = int(event.sum()), int(endings.sum()), int((event & after).sum()), continuing
+        return Course(int(changes), int(copies), 0, *sums, examples(part, after))
 
     return cohort.total(survey)
 
@@ -183,8 +180,8 @@ def check_survival(weights: Weights, outcome: Node, sample: Sample, course: Cour
     if course.after_event:
         n, example = tally(course.after_event)
         raise DataError(
-            f"{count(n, 'row comes', 'rows come')} after the person's `{outcome.text}` event, for example {example}. "
-            "In a survival analysis, end each person's rows at their event."
+            f"{count(n, 'row comes', 'rows come')} after the person's `{outcome.text}` event, for example "
+            f"{example}. In a survival analysis, end each person's rows at their event."
         )
     for source in (source for source in weights.sources if source.stage == LOSS_AFTER):
         fitted = source.model.fitted
@@ -200,6 +197,6 @@ def check_survival(weights: Weights, outcome: Node, sample: Sample, course: Cour
                 else f'at_risk="{outcome.source} == 0"'
             )
             raise DesignError(
-                f"The model of `{fitted.response.node.text}` includes {count(n, 'row')} with the event, for example "
-                f"{example}. Nobody is lost after their event: fit it with {remedy}."
+                f"The model of `{fitted.response.node.text}` includes {count(n, 'row')} with the event, "
+                f"for example {example}. Nobody is lost after their event: fit it with {remedy}."
             )

@@ -67,7 +67,7 @@ class Effect(Result):
             style.forest(
                 ax,
                 names,
-                *(table[c].to_numpy() for c in ("estimate", "conf_low", "conf_high")),
+                table,
                 self.scale != "difference",
             )
             if self.scale != "difference":
@@ -96,7 +96,8 @@ def effect_table(
     if scale != "difference" and ((means.values < 0) | ((means.values > 1) & (scale == "odds_ratio"))).any():
         needs = "positive means" if scale == "ratio" else "risks between 0 and 1"
         raise OptionError(
-            f'scale="{scale}" needs {needs}, and these run from {np.nanmin(means.values):.4g} to {np.nanmax(means.values):.4g}. Use "difference".'
+            f'scale="{scale}" needs {needs}, and these run from {np.nanmin(means.values):.4g} to '
+            f'{np.nanmax(means.values):.4g}. Use "difference".'
         )
     contrast = compared(means, pairs, scale)
     top = estimates(names, means.values, means.std_errors).with_columns(
@@ -173,7 +174,10 @@ def contrast(
     table = effect_table(means, [strategy.name for strategy in strategies], sizes, [(0, 1)], [scale], scale)
     outcome = design.formula.response
     assert outcome is not None
-    heading = f"Mean `{outcome.text}`{f' at {times.describe([when])}' if times.name else ''}: {strategies[0].name} against {strategies[1].name}"
+    heading = (
+        f"Mean `{outcome.text}`{f' at {times.describe([when])}' if times.name else ''}: "
+        f"{strategies[0].name} against {strategies[1].name}"
+    )
     notes = [
         result.inference.description,
         *result.remarks,

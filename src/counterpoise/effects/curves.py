@@ -110,7 +110,7 @@ class RiskCurves(Result):
         return self._keyed(pl.concat(tables))
 
     def at(self, time: Any = None) -> Table:
-        """The risks, their differences and ratios, and restricted mean survival at one time; by default the last.
+        """Risks, differences, ratios and restricted mean survival at one time; by default the last.
 
         Examples
         --------

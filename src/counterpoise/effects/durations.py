@@ -37,7 +37,7 @@ class Clock(NamedTuple):
         )
 
     def at(self, part: Partition, values: Array) -> Array:
-        """Sums of each row of `values` over the people whose follow-up ends at or just after each event time."""
+        """Sums of each row of `values`, by the last event time that each person was at risk for."""
         return np.array([np.bincount(self.reached(part), row, len(self.times) + 1)[1:] for row in values])
 
 
@@ -135,13 +135,14 @@ def solve_cox(cohort: Cohort, problem: Problem, duration: Node, near: Solution |
     optimum = maximise(profile, near.parameters if near else np.zeros(problem.space.size), most=18)
     if not optimum.converged:
         raise FitError(
-            "The Cox model has no finite fit: some group has no events, or has them all first. Use fewer terms."
+            "The Cox model has no finite fit: some group has no events, or has them all first. Use fewer "
+            "terms."
         )
     return Solution(problem, optimum.parameters, optimum.value, optimum.inverse, optimum.inverse)
 
 
 def cox_equation(sets: RiskSets, solution: Solution, grid: Array | None = None) -> Equation:
-    """The weighted score residuals, and with `grid`, those of the cumulative hazard after that many event times."""
+    """The weighted score residuals; with `grid`, also the cumulative hazard's at those event times."""
     cumulative, drift, noise = (
         so_far(sets.hazard),
         so_far(sets.means * sets.hazard),

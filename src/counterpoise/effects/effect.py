@@ -151,7 +151,8 @@ def _effect(
     cells, arms, name = Cells(fitted, subgroup, levels), fitted.response.arms, fitted.response.node.text
     if cells.size > 200:
         raise OptionError(
-            f"`{by}` has {count(len(levels.names), 'level')}, too many for subgroups. Group them, or use cp.msm."
+            f"`{by}` has {count(len(levels.names), 'level')}, too many for subgroups. Group them, or use "
+            "cp.msm."
         )
     sizes = cohort.total(lambda part: (cells.flags(part) & sample.uses(part)).sum(axis=1))
     if adjust:
@@ -206,11 +207,11 @@ def _weighted(inference: Inference, cells: Cells, sample: Sample, node: Node) ->
     def means(weighing: Weighing) -> tuple[Array, Array]:
         def sums(part: Partition) -> Array:
             w = weighing.values(part) * sample.uses(part)
-            return np.array([w * _outcome(sample, node, part), w]) @ cells.flags(part).T
+            return np.asarray(np.array([w * _outcome(sample, node, part), w]) @ cells.flags(part).T)
 
         totals, sizes = inference.cohort.total(sums)
         with np.errstate(invalid="ignore"):
-            return totals / sizes, sizes
+            return np.asarray(totals / sizes), sizes
 
     weighing = inference.weights.weighing
     values, sizes = means(weighing)
@@ -238,8 +239,8 @@ def _doubly_robust(
         or (weights.unstackable and not weights.model.fitted.learners)
     ):
         raise OptionError(
-            "adjust= needs one row per person, and the ATE, ATT or ATC from cp.weigh. Otherwise put the covariates in "
-            "cp.msm, and use cp.contrast."
+            "adjust= needs one row per person, and the ATE, ATT or ATC from cp.weigh. Otherwise put the "
+            "covariates in cp.msm, and use cp.contrast."
         )
     problem = _outcome_problem(cohort, cells.treatment, sample, census, node, adjust)
     target, n_arms = target_of(weights), len(cells.treatment.response.arms)
@@ -262,7 +263,8 @@ def _doubly_robust(
     totals, sizes, gradient, undetermined = cohort.total(augmented.sums)
     if undetermined:
         raise DesignError(
-            "The outcome model cannot predict for everyone under each arm: an arm lacks some level. Use fewer covariates in adjust=."
+            "The outcome model cannot predict for everyone under each arm: an arm lacks some level. Use "
+            "fewer covariates in adjust=."
         )
     values, notes = totals / sizes, [f"The outcome model is `{problem.design.formula.text}`."]
     if inference.kind == "bootstrap":
@@ -334,7 +336,7 @@ class _Augmented:
     n_arms: int
 
     def predictions(self, part: Partition) -> tuple[Array, Array, list[tuple[Array, Array]]]:
-        """Each row's weight in each cell's target, its prediction under the cell's arm, and each arm's X and slope."""
+        """By cell, each row's weight in the target and its prediction; by arm, the predictors and slopes."""
         return part.remember(self, "predictions", lambda: self._predictions(part))
 
     def _predictions(self, part: Partition) -> tuple[Array, Array, list[tuple[Array, Array]]]:
@@ -362,7 +364,7 @@ class _Augmented:
         )
 
     def sums(self, part: Partition) -> tuple[Array, Array, Array, int]:
-        """The totals, the targets' sizes, the totals' gradient in the outcome model, and any it cannot determine."""
+        """The totals, the targets' sizes, the totals' gradient, and how many predictions are undetermined."""
         (members, predicted, pieces), index = (
             self.predictions(part),
             self.cells.treatment.sample.rows(part).index,
@@ -371,7 +373,7 @@ class _Augmented:
         gradient = np.array(
             [pieces[j % self.n_arms][0] @ (row * pieces[j % self.n_arms][1]) for j, row in enumerate(excess)]
         )
-        needed = members.any(axis=0)[index]
+        needed = members[:, index].any(axis=0)
         undetermined = sum(int((~self.solution.aliasing.estimable(x.T[needed])).sum()) for x, _ in pieces)
         return (
             (members * predicted + self.residuals(part)).sum(axis=1),

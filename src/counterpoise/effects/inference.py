@@ -79,7 +79,10 @@ class Estimates(NamedTuple):
         lost = (
             0 if self.draws is None else np.isnan(self.draws[:, np.isfinite(self.values)]).any(axis=1).sum()
         )
-        note = f"In {count(lost, 'replicate')}, some value had no finite estimate. A standard error is blank if that is over 10% of them."
+        note = (
+            f"In {count(lost, 'replicate')}, some value had no finite estimate. A standard error is blank "
+            "if that is over 10% of them."
+        )
         return [note] if lost else []
 
 
@@ -140,8 +143,9 @@ class Inference:
         failures = [result for result in results if isinstance(result, FitError)]
         if len(failures) > _MOST_FAILURES * self.replicates:
             raise FitError(
-                f"{len(failures):,} of {self.replicates:,} bootstrap replicates failed, too many to trust the rest. "
-                f"Simplify the models, or use the stacked variance. The first failure: {failures[0]}"
+                f"{len(failures):,} of {self.replicates:,} bootstrap replicates failed, too many to trust "
+                "the rest. Simplify the models, or use the stacked variance. The first failure: "
+                f"{failures[0]}"
             )
         note = f"{len(failures):,} of {self.replicates:,} replicates failed to fit" + (
             ", and were left out." if failures else "."
@@ -197,9 +201,17 @@ def choose_inference(
         unit, by_set = _check_cluster(weights, cluster), False
     kind = "robust" if variance == "stacked" and weights.unstackable else variance
     description = {
-        "stacked": f"Standard errors are stacked: they allow for fitting the weight models, and are clustered by {unit}.",
-        "robust": f"Standard errors are robust: they treat the weights as known, and are clustered by {unit}.",
-        "bootstrap": f"Standard errors are from {replicates:,} bootstrap resamples by {unit} (seed {seed}), refitting every model.",
+        "stacked": (
+            "Standard errors are stacked: they allow for fitting the weight models, and are clustered by "
+            f"{unit}."
+        ),
+        "robust": (
+            f"Standard errors are robust: they treat the weights as known, and are clustered by {unit}."
+        ),
+        "bootstrap": (
+            f"Standard errors are from {replicates:,} bootstrap resamples by {unit} (seed {seed}), "
+            "refitting every model."
+        ),
     }[kind]
     if kind != variance:
         description += f" The stacked variance has no meaning for {weights.unstackable}."
@@ -224,8 +236,8 @@ def _check_cluster(weights: Weights, name: str) -> str:
     n, example = cohort.find(unusable)
     if n:
         raise DataError(
-            f"`{name}` is missing, or differs from the person's first row, on {count(n, 'row')}, for example {example}. "
-            "Give each person one cluster."
+            f"`{name}` is missing, or differs from the person's first row, on {count(n, 'row')}, for "
+            f"example {example}. Give each person one cluster."
         )
     if matched is not None:
         keys = cohort.gather(lambda part: _cluster_keys(name, part)[part.rows.person])[matched.rows]

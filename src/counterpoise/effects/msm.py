@@ -168,7 +168,10 @@ class Msm(Result):
     @property
     def title(self) -> str:
         size = f"{count(self.census.by_time.sum(), 'row')}, {count(self.census.people, 'person', 'people')}"
-        return f"Marginal structural model ({self.family}): {self.formula.text}\n{size}; coefficients are {self.scale}"
+        return (
+            f"Marginal structural model ({self.family}): {self.formula.text}\n{size}; coefficients are "
+            f"{self.scale}"
+        )
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -196,7 +199,7 @@ class Msm(Result):
             style.forest(
                 ax,
                 rows["term"].to_list(),
-                *(rows[c].to_numpy() for c in ("estimate", "conf_low", "conf_high")),
+                rows,
                 0,
             )
             ax.set_xlabel(f"{self.scale.capitalize()} (95% interval)")
@@ -277,7 +280,8 @@ def fit_msm(
     course = checks.course_of(cohort, sample, outcome) if repeated else None
     if course and course.copies and not course.changes:
         raise DesignError(
-            f"`{outcome.text}` never changes within anyone, so it looks like one outcome copied onto every row, where "
+            f"`{outcome.text}` never changes within anyone, so it looks like one outcome copied onto every "
+            "row, where "
             'it would be paired with unfinished histories. Pass rows="last".'
         )
     if course and (family == "cox" or (family != "gaussian" and course.is_survival)):
@@ -354,7 +358,8 @@ def outcome_rows(
     census = take_census(cohort, sample, [*outcome.atoms, *formula.atoms, *also])
     if census.people < 2:
         raise DataError(
-            f"Only {count(census.people, 'person has', 'people have')} an outcome with a positive weight. Check the data."
+            f"Only {count(census.people, 'person has', 'people have')} an outcome with a positive weight. "
+            "Check the data."
         )
     remedy = "Model the loss with cp.weigh_censoring, so that those rows weigh 0"
     refuse_missing(
@@ -391,6 +396,6 @@ def check_range(weights: Weights, sample: Sample, outcome: Node, family: str) ->
     if n:
         wanted = {"gaussian": "a finite number", "poisson": "0 or more"}.get(family, "0 or 1")
         raise DataError(
-            f'For family="{family}", `{outcome.text}` must be {wanted}, and is not on {count(n, "row")}, for example '
-            f"{example}. Recode it, or choose another family."
+            f'For family="{family}", `{outcome.text}` must be {wanted}, and is not on {count(n, "row")}, '
+            f"for example {example}. Recode it, or choose another family."
         )

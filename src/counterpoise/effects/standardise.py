@@ -20,7 +20,7 @@ _PEOPLE_TIMES_AT_ONCE = 500_000
 
 
 class Prediction(NamedTuple):
-    """Quantities (rows) for some people (columns), and the weighted sum of their gradients in the parameters."""
+    """Quantities (rows) for some people (columns), and the weighted sum of their gradients."""
 
     values: Array
     gradient: Array | None
@@ -67,7 +67,11 @@ def standardise(
 
         sizes, totals, gradients = zip(*cohort.total(sums), strict=True)
         size = sum(sizes)
-        return size, sum(totals) / size, sum(gradients) / size if graded else np.empty(0)
+        return (
+            size,
+            np.sum(totals, axis=0) / size,
+            np.sum(gradients, axis=0) / size if graded else np.empty(0),
+        )
 
     solution = result.solution
     size, values, gradient = means(solution, None, True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Strategy(NamedTuple):
 
 
 def read_strategy(weights: Weights, given: Any, until: int, name: str | None = None) -> Strategy:
-    """Understand "always", "never", one arm or dose, or a sequence; and refuse one that the data cannot speak to."""
+    """Read "always", "never", an arm, a dose or a sequence. Refuse one that the data cannot speak to."""
     if weights.treatment is None:
         raise OptionError(
             "These weights have no treatment model, so there is no strategy to set. Include cp.weigh(...)."
@@ -47,7 +48,8 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
     steps = list(given) if np.ndim(given) == 1 else [given] * len(times)
     if not until < len(steps) <= len(times):
         raise OptionError(
-            f"The strategy has {count(len(steps), 'step')}. Give one for each time, from the first to {times.names[until]}."
+            f"The strategy has {count(len(steps), 'step')}. Give one for each time, from the first to "
+            f"{times.names[until]}."
         )
     course = np.array([_arm(response, step) for step in steps + steps[-1:] * (len(times) - len(steps))])
     name = name or (show(given) if not np.ndim(given) else ",".join(map(show, steps)))
@@ -55,7 +57,8 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
         raise DesignError(f"The treatment is chosen once, so nobody can follow `{name}`. Give one arm.")
     if model.absorbing and (np.diff(course) < 0).any():
         raise DesignError(
-            f"The treatment never stops, so nobody can follow `{name}`. Give a strategy that does not stop it."
+            f"The treatment never stops, so nobody can follow `{name}`. Give a strategy that does not stop "
+            "it."
         )
     sample, weighing, once = model.fitted.sample, weights.weighing, model.one_decision
 
@@ -69,18 +72,20 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
     followers, placed, stepped = weights.cohort.total(tally).T
     if response.arms:
         moves = course * len(response.arms) + np.append(course[0], course[:-1])
-        for time in np.flatnonzero((stepped == 0) & (placed > 0)):
+        for time in np.flatnonzero((stepped == 0) & (placed > 0)).tolist():
             rate = stepped[moves == moves[time]].sum() / placed[moves == moves[time]].sum()
             if time <= until and (
                 rate == 0 or placed[time] * rate > _BEYOND_CHANCE or not stepped[:time].any()
             ):
                 raise DesignError(
-                    f"Nobody takes the step that `{name}` needs at {times.describe([time])}, although {placed[time]:,.0f} "
-                    "could have. The data say nothing about this strategy: give a sequence that people do follow."
+                    f"Nobody takes the step that `{name}` needs at {times.describe([time])}, although "
+                    f"{placed[time]:,.0f} could have. The data say nothing about this strategy: give a "
+                    "sequence that people do follow."
                 )
         if not followers[until] and np.ptp(course[: until + 1]) == 0 and not model.absorbing:
             warn(
-                f"Nobody followed `{name}` to {times.describe([until])}, so its estimate rests on the model's form."
+                f"Nobody followed `{name}` to {times.describe([until])}, so its estimate rests on the "
+                "model's form."
             )
     return Strategy(name, course, followers.astype(int))
 
@@ -121,7 +126,7 @@ class World:
         return people, (share * base[part.first_rows])[people]
 
     def rows(self, part: Partition, people: Array, course: Array, times: Array) -> Matrix:
-        """The predictors at some times, had these people followed a course. Each time has them all, in order."""
+        """The predictors at some times, had these people followed a course."""
         first = part.first_rows[people]
         made: Partition = made_up(
             part.times,
@@ -154,7 +159,10 @@ def make_world(result: Msm) -> World:
         return [node] if node.op == "column" else [inner for arg in node.args for inner in needed(arg)]
 
     if not any(treatment in factor.walk() for factor in design.formula.factors):
-        ready = "Write it in the formula, as in {0} or cum({0}); a ready-made column cannot be recomputed under a strategy."
+        ready = (
+            "Write it in the formula, as in {0} or cum({0}); a ready-made column cannot be recomputed "
+            "under a strategy."
+        )
         raise DesignError(
             f"The outcome model does not hold `{treatment.text}`. {ready.format(treatment.source)}"
         )
@@ -172,13 +180,16 @@ def make_world(result: Msm) -> World:
         )
     by_time = {}
     for name in (node.options[0] for node, role in roles.items() if role.kind == "time"):
-        seen = cohort.total(
-            lambda part, name=name: {s.time: [part.fetch(name)[s.rows.start]] for s in part.rows.steps}
-        )  # type: ignore[misc]
+        seen = cohort.total(partial(_first_of_each_time, name))
         by_time[name] = np.array([seen[time][0] for time in range(len(cohort.times))])
     names = {name for factor in design.formula.factors for name in factor.columns}
     has_covariates = bool(names - {cohort.time, *treatment.columns, *by_time})
     return World(design, fitted.response, by_time, has_covariates, weights.weighing, target_of(weights))
+
+
+def _first_of_each_time(name: str, part: Partition) -> dict[int, list[Any]]:
+    values = part.fetch(name)
+    return {step.time: [values[step.rows.start]] for step in part.rows.steps}
 
 
 def target_of(weights: Weights) -> Callable[[Partition], Array]:

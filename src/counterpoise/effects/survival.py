@@ -83,7 +83,8 @@ def risk_curves(
             or not design.active.all()
         ):
             raise OptionError(
-                'Risk curves need a hazard model of an event at every time: family="binomial" or "cox", on all rows.'
+                'Risk curves need a hazard model of an event at every time: family="binomial" or "cox", '
+                "on all rows."
             )
         check_survival(weights, outcome, design.sample, result.course)
         if len(times):
@@ -157,7 +158,9 @@ def _discrete_risks(world: World, courses: list[Array], family_name: str, soluti
                 )
             survival = np.exp(-np.cumsum(hazard.reshape(n_times, -1), axis=0))
             risks.append(1 - survival)
-            for block in matrix.blocks if counts is not None else ():
+            if counts is None:
+                continue
+            for block in matrix.blocks:
                 own = matrix.rows.people(block.rows)
                 sums[block.time, i, block.time :, 0] += block.project(
                     survival[block.time :, own], counts[own] * slope[block.rows]
@@ -197,7 +200,10 @@ def _grid(clock: Clock, asked: Sequence[float], n_people: int) -> _Grid:
     pieces = np.zeros((len(times), len(times)))
     pieces[np.arange(1, len(times)), np.arange(len(widths))] = widths * (1 - sloped / 2)
     pieces[np.arange(1, len(times)), np.arange(1, len(times))] = widths * sloped / 2
-    note = f"Risks are exact at {len(times)} of {len(clock.times):,} event times; restricted means join those by straight lines."
+    note = (
+        f"Risks are exact at {len(times)} of {len(clock.times):,} event times; restricted means join those "
+        "by straight lines."
+    )
     return _Grid(
         pl.Series(clock.duration.text, times),
         reached,

@@ -32,7 +32,7 @@ def conditioned(cohort: Cohort, design: Design, space: Space, partition: int) ->
     else:
         pilot = cohort.total(sample, range(partition, partition + 1))
     largest = np.abs(pilot).max(axis=1, initial=0)
-    for k in np.flatnonzero((largest > 1e100) | ((largest > 0) & (largest < 1e-100))):
+    for k in np.flatnonzero((largest > 1e100) | ((largest > 0) & (largest < 1e-100))).tolist():
         raise DataError(
             f"`{design.predictor_name(k)}` reaches {largest[k]:.3g}, beyond safe arithmetic. Rescale it."
         )

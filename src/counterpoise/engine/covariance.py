@@ -36,7 +36,8 @@ class Covariance(NamedTuple):
     def std_errors(self, contrasts: Any) -> Array:
         """The standard error of each row's contrast."""
         rows = sparse.csr_array(contrasts)
-        return np.sqrt(np.maximum(rows.multiply(rows @ self.matrix).sum(axis=1), 0))
+        variances: Array = rows.multiply(rows @ self.matrix).sum(axis=1)
+        return np.sqrt(np.maximum(variances, 0))
 
 
 def sandwich(inverse: Inverse, meat: Array) -> Covariance:
@@ -48,14 +49,15 @@ def check_sandwich(size: int) -> None:
     """Refuse a sandwich whose matrices would not fit in memory."""
     if size > MAX_SANDWICH:
         raise OptionError(
-            f"A sandwich variance takes up to {MAX_SANDWICH:,} parameters, and this model has {size:,}. Use fewer."
+            f"A sandwich variance takes up to {MAX_SANDWICH:,} parameters, and this model has {size:,}. "
+            "Use fewer."
         )
 
 
 def outer_sum(
     cohort: Cohort, scores: Callable[[Partition], Array], clusters: Callable[[Partition], Array] | None = None
 ) -> Array:
-    """The sum of u u' over people, or over the clusters that they belong to. `scores` has a column per person."""
+    """The sum of u u' over people or their clusters. `scores` has a column for each person."""
     if clusters is None:
         return cohort.total(lambda part: (u := scores(part)) @ u.T)
     keys, sums = np.empty(0, dtype=np.uint64), None

@@ -55,7 +55,7 @@ class Family:
 
     def slope(self, eta: Array) -> Array:
         """The derivative of the fitted values."""
-        return np.ones_like(eta[0])
+        return np.ones(eta.shape[1])
 
     def push(self, moves: Array, earlier: Array | None, least: float) -> Array:
         """The offset that sends rows to the limit along a direction, unless they are there already."""

@@ -116,8 +116,8 @@ def maximise_to_limits(
         suspected and not inverse.kept.all() and structure(cohort, problem, True).rank > inverse.rank
     ):
         raise FitError(
-            f"The fit of `{problem.design.formula.text}` did not converge. Some fitted values are at the edge of "
-            "their range: drop interactions, group rare levels, or check for extreme values."
+            f"The fit of `{problem.design.formula.text}` did not converge. Some fitted values are at the "
+            "edge of their range: drop interactions, group rare levels, or check for extreme values."
         )
     return problem, optimum
 

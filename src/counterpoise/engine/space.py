@@ -96,8 +96,8 @@ class Space:
             or self.n_local * (len(self.local) + len(self.owner)) > _MAX_INFORMATION
         ):
             raise FormulaError(
-                f"The model has {self.size:,} parameters, too many to fit together. Use fewer interactions, or "
-                "a trend or spline over time in place of a slope for each time."
+                f"The model has {self.size:,} parameters, too many to fit together. Use fewer "
+                "interactions, or a trend or spline over time in place of a slope for each time."
             )
 
     def expand(self, parameters: Array) -> Array:

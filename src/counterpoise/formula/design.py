@@ -80,7 +80,7 @@ class Design:
         }
         columns = np.zeros((len(self.times), len(parts)))
         for j, part in enumerate(parts):
-            columns[self.active, j] = reduce(np.multiply, [_column(values[n], i) for n, i in part], 1.0)
+            columns[self.active, j] = math.prod(_column(values[n], i) for n, i in part)
         return columns
 
     def matrix(self, part: Partition) -> Matrix:
@@ -97,7 +97,8 @@ class Design:
     def build(self, scope: Scope, rows: Rows) -> Matrix:
         """The predictors on any rows. Undefined values are refused."""
         last_use = {node: k for k, product in enumerate(self.predictors) for node, _ in product}
-        dense, held = np.empty((self.n_dense, len(rows))), {}
+        dense = np.empty((self.n_dense, len(rows)))
+        held: dict[Node, Array] = {}
         for k, product in enumerate(self.predictors):
             first = product[0][0] if len(product) == 1 and k < self.n_dense else None
             if first and isinstance(rows.index, slice) and not self.state(first) and scope.is_stored(first):
@@ -126,8 +127,8 @@ class Design:
                 row = int(np.argmax(codes < 0))
                 level = values.levels[values.codes[row]] if isinstance(values, Labels) else show(values[row])
                 raise DataError(
-                    f"`{node.text}` has the level {level!r} on {_describe(scope, rows, row)}, which the model was "
-                    "not fitted to. Remove or recode those rows."
+                    f"`{node.text}` has the level {level!r} on {_describe(scope, rows, row)}, which the "
+                    "model was not fitted to. Remove or recode those rows."
                 )
             return codes
         if state and node in scope.given:
@@ -137,8 +138,9 @@ class Design:
         if node.op != "column" and not np.isfinite(columns.sum()):
             bad = ~np.isfinite(columns.sum(axis=0))
             raise DataError(
-                f"`{node.text}` is undefined or infinite on at least {count(bad.sum(), 'row')}, for example "
-                f"{_describe(scope, rows, int(np.argmax(bad)))}. Keep its argument within the range that it allows."
+                f"`{node.text}` is undefined or infinite on at least {count(bad.sum(), 'row')}, for "
+                f"example {_describe(scope, rows, int(np.argmax(bad)))}. Keep its argument within the "
+                "range that it allows."
             )
         return columns
 
@@ -188,7 +190,8 @@ def lay_out(formula: Formula, sample: Sample, times: Times, active: Array) -> De
     size = sum(math.prod(len(_indices(states[node], full)) for node, full in coding) for _, coding in coded)
     if not 0 < size <= MAX_COEFFICIENTS:
         raise FormulaError(
-            f"The formula has {size:,} coefficients, and must have from 1 to {MAX_COEFFICIENTS:,}. Change its terms."
+            f"The formula has {size:,} coefficients, and must have from 1 to {MAX_COEFFICIENTS:,}. Change "
+            "its terms."
         )
     predictors: dict[Product, int] = {}
     coefficients = []

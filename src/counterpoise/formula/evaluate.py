@@ -17,10 +17,12 @@ from counterpoise.result import Array
 
 _ARITHMETIC: dict[str, Any] = {
     "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power, "%": np.mod,
-    "//": np.floor_divide, "negative": np.negative, "log": np.log, "exp": np.exp, "sqrt": np.sqrt, "abs": np.abs,
+    "//": np.floor_divide, "negative": np.negative,
+    "log": np.log, "exp": np.exp, "sqrt": np.sqrt, "abs": np.abs,
 }  # fmt: skip
 _COMPARISONS: dict[str, Any] = {
-    "==": np.equal, "!=": np.not_equal, "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal,
+    "==": np.equal, "!=": np.not_equal,
+    "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal,
 }  # fmt: skip
 
 
@@ -37,7 +39,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Scope:
-    """A partition as formulas see it. `given` replaces variables; `cut` marks rows whose history has ended."""
+    """A partition as formulas see it. `given` replaces variables; `cut` marks ended histories."""
 
     part: Partition
     context: Context
@@ -71,8 +73,8 @@ class Scope:
         words = [repr(level) for level, number in zip(values.levels, numbers, strict=True) if number is None]
         if words:
             raise DataError(
-                f"`{node.text}` is used as a number, but holds {listing(words)}. Correct those cells, or leave "
-                "them empty if the value is missing."
+                f"`{node.text}` is used as a number, but holds {listing(words)}. Correct those cells, or "
+                "leave them empty if the value is missing."
             )
         return values.recode([number or 0.0 for number in numbers])
 

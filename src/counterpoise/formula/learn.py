@@ -235,8 +235,9 @@ def _refuse_stray_text(cohort: Cohort, sample: Sample, node: Node, names: Sequen
 
         n, example = cohort.find(is_stray)
         raise DataError(
-            f"`{node.text}` holds numbers, but also {listing(map(repr, words))} on {count(n, 'row')}, for example "
-            f"{example}. Correct or empty those cells, or write C({node.source}) if it is a category."
+            f"`{node.text}` holds numbers, but also {listing(map(repr, words))} on {count(n, 'row')}, for "
+            f"example {example}. Correct or empty those cells, or write C({node.source}) if it is a "
+            "category."
         )
     if numeric > _MOST_NUMERIC_LABELS:
         raise DataError(

@@ -126,8 +126,9 @@ class _Parser:
     def error(self) -> FormulaError:
         rest = self.text[self.at :].strip()[:40]
         return FormulaError(
-            f"Cannot read the formula {f'at `{rest}`' if rest else 'to its end'}. Check its operators and brackets, "
-            "wrap arithmetic in I(...), and put backticks around a column name that holds spaces or symbols."
+            f"Cannot read the formula {f'at `{rest}`' if rest else 'to its end'}. Check its operators and "
+            "brackets, wrap arithmetic in I(...), and put backticks around a column name that holds "
+            "spaces or symbols."
         )
 
     def spend(self, steps: int) -> None:

@@ -23,7 +23,8 @@ def refuse_gaps(cohort: Cohort) -> None:
     if cohort.gaps:
         _, example = cohort.find(Partition.after_gap)
         raise DataError(
-            f"{count(cohort.gaps, 'person skips', 'people skip')} a value of `{cohort.time}`, for example before "
+            f"{count(cohort.gaps, 'person skips', 'people skip')} a value of `{cohort.time}`, for example "
+            "before "
             f'{example}. Add the missing rows, or pass gaps="censor" to end follow-up at the gap.'
         )
 
@@ -39,8 +40,8 @@ def check_formula(formula: Formula, condition: Node | None, time: str | None) ->
         if own & node.current_columns or any(inner.op == "dropout" for inner in node.walk()):
             name = formula.response.source
             raise DesignError(
-                f"`{node.text}` is computed from this row's `{formula.response.text}`, the response. Use only its "
-                f"past, as in lag({name}) or lag(cum({name}))."
+                f"`{node.text}` is computed from this row's `{formula.response.text}`, the response. Use "
+                f"only its past, as in lag({name}) or lag(cum({name}))."
             )
 
 
@@ -71,26 +72,28 @@ def check_response(
     if len(extremes) < 2:
         value = extremes.pop()
         raise DataError(
-            f"`{name}` is {response.arms[int(value)] if response.arms else value} on all {census.by_time.sum():,} rows "
-            "at risk, so there is nothing to model. Check the column and any filter."
+            f"`{name}` is {response.arms[int(value)] if response.arms else value} on all "
+            f"{census.by_time.sum():,} rows at risk, so there is nothing to model. Check the column and "
+            "any filter."
         )
     if stops:
         n, example = tally(stops)
         raise DesignError(
-            f"absorbing=True says that `{name}` never stops, but it does on {count(n, 'row')}, for example {example}. "
-            f"Leave the option out, or carry the treatment forward."
+            f"absorbing=True says that `{name}` never stops, but it does on {count(n, 'row')}, for example "
+            f"{example}. Leave the option out, or carry the treatment forward."
         )
     if census.people == census.by_time.sum():
         return
     if held and not changes:
         raise DesignError(
-            f"`{name}` never changes within anyone, so it is one decision, and weighting every row would count it "
+            f"`{name}` never changes within anyone, so it is one decision, and weighting every row would "
+            "count it "
             'many times. Pass at_risk="first()".'
         )
     if len(response.arms) == 2 and held >= _ENOUGH_TO_TELL and not falls:
         raise DesignError(
-            f"`{name}` never stops once it has started, so the {held:,.0f} rows after the start hold no decision. "
-            "Pass absorbing=True."
+            f"`{name}` never stops once it has started, so the {held:,.0f} rows after the start hold no "
+            "decision. Pass absorbing=True."
         )
 
 
@@ -124,8 +127,9 @@ def check_lags(cohort: Cohort, problem: Problem, treatment: Node | None) -> None
         sizes = cohort.total(filled_by_time)
         if sizes.all(axis=1).any() if own_intercepts else sizes.sum(axis=0).all():
             raise DesignError(
-                f"`{node.text}` has no earlier value on {count(sizes[:, 0].sum(), 'row')}, and a 0 there would pass "
-                f"for a real one. Add first() to the formula, or state the value, as in lag({node.args[0].source}, fill=0)."
+                f"`{node.text}` has no earlier value on {count(sizes[:, 0].sum(), 'row')}, and a 0 there "
+                "would pass for a real one. Add first() to the formula, or state the value, as in "
+                f"lag({node.args[0].source}, fill=0)."
             )
 
 
@@ -137,14 +141,15 @@ def check_copies(cohort: Cohort, problem: Problem, partition: int) -> None:
         first = matrix.blocks[0]
         dense, y = first.dense[:, :2000], y[first.rows][:2000]
         telling = min(np.count_nonzero(y == y[0]), np.count_nonzero(y != y[0])) >= 2 * _ENOUGH_TO_TELL
-        return np.flatnonzero((dense == y).all(axis=1)).tolist() if telling else []  # type: ignore[no-any-return]
+        return np.flatnonzero((dense == y).all(axis=1)).tolist() if telling else []
 
     response = problem.design.formula.response
     assert response is not None
     for predictor in cohort.total(copies, range(partition, partition + 1)):
         raise DesignError(
-            f"`{problem.design.predictor_name(predictor)}` equals `{response.text}` on the first rows, so it is computed "
-            f"from this row's response. Use only the past, as in lag(cum({response.source}))."
+            f"`{problem.design.predictor_name(predictor)}` equals `{response.text}` on the first rows, so "
+            "it is computed from this row's response. Use only the past, as in "
+            f"lag(cum({response.source}))."
         )
 
 

@@ -282,7 +282,7 @@ def _check_method(family: str, method: Any, treated: Any, absorbing: bool) -> No
 
 
 def without_safe_rows(sample: Sample, response: Node) -> Sample:
-    """For dropout(), the sample without rows that cannot be lost: those at the last time, or with the event."""
+    """For dropout(), leave out rows that cannot be lost: those at the last time, or with the event."""
 
     def can_drop_out(part: Partition) -> Array:
         before_end = part.rows.time < len(part.times) - 1
@@ -299,7 +299,8 @@ def _check_sampling(cohort: Cohort, sample: Sample, node: Node, method: Any) -> 
     n, example = cohort.find(lambda part: sample.scope(part).number(node) < 0)
     if n:
         raise DataError(
-            f"`{node.text}` is negative on {count(n, 'row')}, for example {example}. Give weights of 0 or more."
+            f"`{node.text}` is negative on {count(n, 'row')}, for example {example}. Give weights of 0 or "
+            "more."
         )
     if not cohort.total(lambda part: sample.numbers(node, part).sum()):
         raise DataError(f"`{node.text}` is 0 on every row at risk. Check the column.")

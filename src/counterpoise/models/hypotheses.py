@@ -38,7 +38,7 @@ class Test(Table):
 
 
 class _Variant:
-    """A model with the same predictors as its siblings, and some set of coefficients. Fitted only if needed."""
+    """A model with its siblings' predictors and its own coefficients. It is fitted only if needed."""
 
     def __init__(self, base: Model, problem: Problem, known: Model | None = None) -> None:
         self.base, self.problem, self.known = base, problem, known
@@ -226,7 +226,8 @@ def _coefficients_of(model: Model, text: str) -> list[int]:
         wanted = set()
     if not wanted or not wanted <= {frozenset(term) for term in model.fitted.design.formula.terms}:
         raise OptionError(
-            f"The model has no term `{text}`. {suggest(text, map(term_name, model.fitted.design.formula.terms))}"
+            f"The model has no term `{text}`. "
+            f"{suggest(text, map(term_name, model.fitted.design.formula.terms))}"
         )
     return [j for j, c in enumerate(coefficients) if frozenset(c.term) in wanted]
 

@@ -37,7 +37,8 @@ def add_indicators(
         # A value that occurs, so that a category gains no level.
         fills[atom] = max(cohort.map(partial(_largest_up_to, present, median)))
         notes.append(
-            f"`{atom.text}` is missing on {count(tally(census.missing[atom])[0], 'row')}: filled in, with an indicator."
+            f"`{atom.text}` is missing on {count(tally(census.missing[atom])[0], 'row')}: filled in, with "
+            "an indicator."
         )
     extended = formula.plus((call("missing", atom),) for atom in fills)
     return (

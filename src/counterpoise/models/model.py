@@ -196,7 +196,10 @@ class Model(Result):
         kind = type(self.fitted.method).__name__ if self.fitted.learners else kind
         size = count(self.census.people, "person", "people")
         if not self.one_decision:
-            size = f"{count(self.n_rows, 'row')} at risk, {size}, {count(self.fitted.design.active.sum(), 'time')}"
+            size = (
+                f"{count(self.n_rows, 'row')} at risk, {size}, "
+                f"{count(self.fitted.design.active.sum(), 'time')}"
+            )
         return f"{kind} model: {self.formula}\n{size}; log-likelihood {self.loglik:,.2f}"
 
     @property
@@ -223,8 +226,9 @@ class Model(Result):
             notes.append(f"Aliased with earlier columns, and left out: {listing(self.aliased, 10)}.")
         if fitted.problem.limits:
             notes.append(
-                f"Fitted to the limit (a probability of 0 or 1), where an arm never occurs: {self.cells.at_limit()}. "
-                f"No finite estimate for: {listing(self._names(self.reported.infinite), 10) or 'those cells'}."
+                "Fitted to the limit (a probability of 0 or 1), where an arm never occurs: "
+                f"{self.cells.at_limit()}. No finite estimate for: "
+                f"{listing(self._names(self.reported.infinite), 10) or 'those cells'}."
             )
         terms = {frozenset(term) for term in self.shown.formula.terms}
         bare = [
@@ -234,8 +238,8 @@ class Model(Result):
         ]
         if bare:
             notes.append(
-                f"Interactions without all their main effects: {listing(map(term_name, bare))}. Such a model can "
-                "depend on where zero is; write `*` in place of `:` unless that is intended."
+                f"Interactions without all their main effects: {listing(map(term_name, bare))}. Such a "
+                "model can depend on where zero is; write `*` in place of `:` unless that is intended."
             )
         return tuple(notes)
 

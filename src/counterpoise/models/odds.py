@@ -64,7 +64,7 @@ class OddsRatios(Result):
         )
         with style.canvas(ax, 3.4 if across else style.height_for(list(names))) as ax:
             if across is None:
-                style.forest(ax, [name or table["term"][0] for name in names], ratio, low, high, 1)
+                style.forest(ax, [name or table["term"][0] for name in names], table, 1)
                 ax.set_xlabel("Odds ratio (95% interval)")
             else:
                 ticks = table[across].unique(maintain_order=True).to_list()

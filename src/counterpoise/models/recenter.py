@@ -55,8 +55,8 @@ def recenter(model: Model, values: Mapping[str, float]) -> Model:
     for atom in centres:
         if not any(atom in factor.atoms for factor in polynomial):
             raise OptionError(
-                f"`{atom.text}` enters the model only as a category, a spline or another function, so it has no "
-                "zero to move. For a category, write C(x, reference=...)."
+                f"`{atom.text}` enters the model only as a category, a spline or another function, so it "
+                "has no zero to move. For a category, write C(x, reference=...)."
             )
     moved = {factor: _shifted(factor, centres) for factor in polynomial}
     formula = design.formula.only(
@@ -69,8 +69,8 @@ def recenter(model: Model, values: Mapping[str, float]) -> Model:
         target_space.shapes[j].spans(space.shapes[i]) for j, i in np.argwhere(mixing)
     ):
         raise OptionError(
-            "Moving zero would change this model, because an interaction or power lacks its lower-order terms. "
-            "Add them, as `x * z` does, and fit again."
+            "Moving zero would change this model, because an interaction or power lacks its lower-order "
+            "terms. Add them, as `x * z` does, and fit again."
         )
     contrasts = space.to_coefficients(mixing if swept is None else mixing @ swept, target_space)
     return replace(model, centres=centres, recentred=(target, contrasts))

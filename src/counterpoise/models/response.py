@@ -72,13 +72,14 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
         odd = [label for label, number in zip(labels, numbers, strict=True) if number not in (0, 1)]
         n, example = cohort.find(lambda part: _equals(Scope(part, Context()), node, odd[-1]))
         raise DataError(
-            f"`{node.text}` should have two values, but has {listing(labels, 10)}; {odd[-1]} is on {count(n, 'row')}, "
+            f"`{node.text}` should have two values, but has {listing(labels, 10)}; {odd[-1]} is on "
+            f"{count(n, 'row')}, "
             f'for example {example}. Recode it, or use family="multinomial" or family="gaussian".'
         )
     if treated is None:
         raise DataError(
-            f"`{node.text}` has the values {listing(labels)}, not 0 and 1. Say which one is the treatment, as in "
-            f"treated={labels[-1] if numbers[-1] is not None else repr(labels[-1])}."
+            f"`{node.text}` has the values {listing(labels)}, not 0 and 1. Say which one is the treatment, "
+            f"as in treated={labels[-1] if numbers[-1] is not None else repr(labels[-1])}."
         )
     wanted = show(float(treated)) if isinstance(treated, bool | np.bool_) else show(treated)
     number = label_number(wanted)

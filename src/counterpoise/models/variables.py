@@ -34,7 +34,7 @@ class Variable(NamedTuple):
 def describe_variables(
     cohort: Cohort, sample: Sample, factors: Sequence[Node], *, whole: bool = False
 ) -> list[Variable]:
-    """The variables that the factors are made from, or with `whole` the factors themselves, apart from time."""
+    """The variables behind the factors, or with `whole` the factors themselves, apart from time."""
     declared = {factor.args[0] for factor in factors if factor.op == "C"}
     nodes = [
         node
@@ -81,7 +81,7 @@ class Role(NamedTuple):
     """What a variable is to a study.
 
     `kind` is "time", "baseline", "treatment", "past" (a function of earlier treatment), "running" (of this
-    row's too) or "varying". `has_start` marks a ready-made history that differs between people on their first rows.
+    row's too) or "varying". `has_start` marks a ready-made history that varies on first rows.
     """
 
     kind: str

@@ -23,7 +23,8 @@ from counterpoise.result import Result, html_table
 from counterpoise.weighting.weights import Weights
 
 _HEADERS = {
-    "std_error": "Std. error", "conf_low": "95% low", "conf_high": "95% high", "p_value": "p", "df": "df", "n": "n",
+    "std_error": "Std. error", "conf_low": "95% low", "conf_high": "95% high",
+    "p_value": "p", "df": "df", "n": "n",
     "smd_unweighted": "SMD before", "smd": "SMD after", "correlation_unweighted": "Correlation before",
     "correlation": "Correlation after", "ks": "KS", "ess": "ESS", "aic": "AIC", "p01": "1%", "p25": "25%",
     "p75": "75%", "p99": "99%", "top_1_percent": "Top 1% share", "n_arm": "In the arm", "e_value": "E-value",

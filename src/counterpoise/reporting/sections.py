@@ -145,17 +145,45 @@ def _exhibits(name: str, result: Any, timed: bool) -> Iterator[Exhibit]:
 
 
 _PLAN = (
-    ("Treatment model", "Who was treated. With interactions, read the odds ratios and not the coefficients.", ("fit", "odds_ratios", "search")),
-    ("Tests", "Whether terms improve the fit. Balance, not a p-value, says whether they are needed.", ("common_slope_test", "joint_test")),
-    ("Censoring", "Who was lost, and whether the weights make those who stayed resemble them.", ("censoring_fit", "censoring_balance")),
-    ("Balance", "After weighting, the arms should look alike. Differences under 0.1 are usually taken as small.", ("balance",)),
-    ("Overlap and positivity", "Every kind of person needs a real chance of each treatment.", ("overlap", "positivity")),
-    ("Calibration", "Within each stratum, the model should predict about as much treatment as was seen.", ("calibration",)),
+    (
+        "Treatment model",
+        ("Who was treated. With interactions, read the odds ratios and not the coefficients."),
+        ("fit", "odds_ratios", "search"),
+    ),
+    (
+        "Tests",
+        ("Whether terms improve the fit. Balance, not a p-value, says whether they are needed."),
+        ("common_slope_test", "joint_test"),
+    ),
+    (
+        "Censoring",
+        ("Who was lost, and whether the weights make those who stayed resemble them."),
+        ("censoring_fit", "censoring_balance"),
+    ),
+    (
+        "Balance",
+        ("After weighting, the arms should look alike. Differences under 0.1 are usually taken as small."),
+        ("balance",),
+    ),
+    (
+        "Overlap and positivity",
+        "Every kind of person needs a real chance of each treatment.",
+        ("overlap", "positivity"),
+    ),
+    (
+        "Calibration",
+        ("Within each stratum, the model should predict about as much treatment as was seen."),
+        ("calibration",),
+    ),
     ("Weights", "A few very large weights make an estimate unstable.", ("weigh",)),
     ("Effect", "", ("msm", "effect", "contrast", "risk_curves", "kaplan_meier")),
-    ("Sensitivity", "How far the estimate rests on its largest weights, and on there being no hidden confounder.", ("sensitivity", "e_value")),
+    (
+        "Sensitivity",
+        ("How far the estimate rests on its largest weights, and on there being no hidden confounder."),
+        ("sensitivity", "e_value"),
+    ),
     ("Specifications compared", "", ("compare",)),
-)  # fmt: skip
+)
 
 
 def sections(contents: Contents) -> list[Section]:

@@ -49,7 +49,10 @@ def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:
     if isinstance(main, Msm):
         assert main.formula.response is not None
         is_ratio, scale = main.link != "identity", main.scale.removeprefix("log ")
-        meaning = f"{scale.capitalize()} for `{main.formula.response.text}`, for each unit of the term, from the model `{main.formula.text}`."
+        meaning = (
+            f"{scale.capitalize()} for `{main.formula.response.text}`, for each unit of the term, from the "
+            f"model `{main.formula.text}`."
+        )
     elif isinstance(main, RiskCurves):
         meaning = f"{main.at().title}."
     else:
@@ -116,7 +119,10 @@ def _model_sentence(source: Source) -> str:
     what = (
         "Treatment"
         if source.stage == TREATMENT
-        else f"Loss to follow-up, taken to come {'after' if source.stage == LOSS_AFTER else 'before'} a row's outcome,"
+        else (
+            f"Loss to follow-up, taken to come {'after' if source.stage == LOSS_AFTER else 'before'} a "
+            "row's outcome,"
+        )
     )
     rows = f" on rows where `{fitted.sample.condition.text}`" if fitted.sample.condition else ""
     numerator = (
@@ -134,7 +140,11 @@ def _sentences(contents: Contents) -> Iterator[str]:
     )
     yield f"We analysed {count(cohort.n_people, 'person', 'people')}{seen}."
     for found in results.get("search", []):
-        yield f"A search on balance, blind to the outcome, added {', '.join(f'`{term}`' for term in found.added) or 'no term'}; the intervals do not allow for it."
+        yield (
+            "A search on balance, blind to the outcome, added "
+            f"{', '.join(f'`{term}`' for term in found.added) or 'no term'}; the intervals do not allow "
+            "for it."
+        )
     yield from map(_model_sentence, weights.sources)
     yield from (remark for remark in weights.model.remarks if not remark.startswith("Not at risk"))
     if weights.weighing.sampling:
@@ -144,19 +154,30 @@ def _sentences(contents: Contents) -> Iterator[str]:
     yield from (remark for remark in weights.remarks if not remark.startswith("Stabilised"))
     for found in results.get("balance", [])[:1]:
         measure = "standardised mean differences" if found.measure == "smd" else "correlations with the dose"
-        yield f"Balance was judged by {measure}{'' if weights.model.one_decision else ' at each time'}; the largest after weighting was {figure(found.table[found.measure].abs().max())}."
+        yield (
+            f"Balance was judged by {measure}{'' if weights.model.one_decision else ' at each time'}; the "
+            f"largest after weighting was {figure(found.table[found.measure].abs().max())}."
+        )
     for result in results.get("msm", []):
         kind = (
             "Cox model with Breslow's method for ties"
             if result.family == "cox"
             else f"{result.family} regression with the {result.link} link"
         )
-        yield f"The marginal structural model `{result.formula.text}` was a weighted {kind}{', at the final time' * result.last_only}."
+        yield (
+            f"The marginal structural model `{result.formula.text}` was a weighted "
+            f"{kind}{', at the final time' * result.last_only}."
+        )
     for result in results.get("effect", []):
         assert isinstance(result, Effect)
-        yield f"We estimated the {result.title[0].lower()}{result.title[1:]} as the {result.scale.replace('_', ' ')} of the arms' means."
+        yield (
+            f"We estimated the {result.title[0].lower()}{result.title[1:]} as the "
+            f"{result.scale.replace('_', ' ')} of the arms' means."
+        )
     if "contrast" in results or "risk_curves" in results:
-        yield "Predictions under each strategy were averaged over the target population's baseline covariates."
+        yield (
+            "Predictions under each strategy were averaged over the target population's baseline covariates."
+        )
     if "kaplan_meier" in results:
         yield "Risks were estimated by the weighted Kaplan-Meier method."
     if contents.main is not None:

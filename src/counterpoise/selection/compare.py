@@ -159,7 +159,7 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
     shared = [covariates_of(weights.model, cohort, factors) for weights in each]
     sizes = [_imbalance(weights, covariates) for weights, covariates in zip(each, shared, strict=True)]
     stability, notes = _stability(each, shared, replicates, seed)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name, weights, own, stable in zip(specifications, each, sizes, stability, strict=True):
         model = replace(weights.model, cohort=cohort)
         estimated = model.fitted.solution is not None

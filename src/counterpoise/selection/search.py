@@ -61,7 +61,8 @@ class Search(Result):
     @property
     def notes(self) -> tuple[str, ...]:
         return (
-            "imbalance is the term's own, before it was added; worst is over all terms and times, afterwards.",
+            "imbalance is the term's own, before it was added; worst is over all terms and times, "
+            "afterwards.",
         )
 
     def plot(self, ax: Any = None) -> Any:
@@ -208,7 +209,7 @@ def _measure(model: Model) -> Measured:
 
 
 def _proposals(model: Model, measured: Measured, threshold: float) -> Iterator[tuple[Candidate, list[Term]]]:
-    """Each worthwhile candidate, with the terms that it brings: any missing lower-order ones, and then itself."""
+    """Each worthwhile candidate, with its terms: any missing lower-order ones, and then its own."""
     candidates, looks = screen(model.cohort, measured.plain)
     design, time = model.fitted.design, quote(model.cohort.time or "")
     present = {atom for term in design.formula.terms if len(term) == 1 for atom in term[0].atoms}

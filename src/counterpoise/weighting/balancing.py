@@ -31,7 +31,7 @@ BALANCING = {
 
 @dataclass(frozen=True)
 class Tilt(Family):
-    """Weigh one arm by `floor + exp(eta)`, so that its totals equal those of the focal arm, or of everyone."""
+    """Weigh one arm by `floor + exp(eta)`, so that its totals equal the focal arm's, or everyone's."""
 
     arm: int
     focal: int | None
@@ -53,7 +53,7 @@ class BalancingScore(Tilt):
     """One logistic score whose inverse balances the two arms."""
 
     def signs(self, y: Array) -> Array:
-        return 1 - 2 * y
+        return np.asarray(1 - 2 * y)
 
     def terms(self, eta: Array, y: Array) -> Terms:
         signs = self.signs(y)
@@ -94,7 +94,8 @@ def balancing_factors(model: Model, method: str, estimand: str, focal: int | Non
     fitted, arms = model.fitted, range(len(model.fitted.response.arms))
     if estimand in ("ATO", "ATM"):
         raise OptionError(
-            f'method="{method}" has the ATE, ATT and ATC. The ATO\'s ordinary weights balance exactly already.'
+            f'method="{method}" has the ATE, ATT and ATC. The ATO\'s ordinary weights balance exactly '
+            "already."
         )
     if fitted.design.predictors[0]:
         raise OptionError(f'method="{method}" needs an intercept. Remove `0` or `- 1` from the formula.')
@@ -148,18 +149,18 @@ def _refuse_imbalance(cohort: Cohort, solution: Solution, converged: bool) -> No
     if converged and (np.abs(gap) <= 1e-7 * np.maximum(size, 1e-6 * total[0])).all():
         return
     mean, (low, high) = total / total[0], np.min(ranges, axis=0) * [[1], [-1]]
-    blamed = np.flatnonzero((mean < low) | (mean > high))
+    blamed = np.flatnonzero((mean < low) | (mean > high)).tolist()
     reason = "lies outside that arm's range"
-    if not len(blamed):
+    if not blamed:
         # The direction in which the objective rises for ever shows which terms conflict.
         mixing = mixing_of(problem.design)
         slopes = solution.slopes.sum(axis=0)[0] if mixing is None else mixing @ solution.slopes.sum(axis=0)[0]
         pull = np.abs(slopes) * np.sqrt(np.maximum(squares / total[0] - mean**2, 0))
         blamed, reason = (
-            [j for j in np.argsort(-pull)[:4] if pull[j] > pull.max() / 4],
+            [j for j in np.argsort(-pull)[:4].tolist() if pull[j] > pull.max() / 4],
             "cannot be reached together",
-        )  # type: ignore[assignment]
+        )
     raise FitError(
-        f"No weights on an arm can balance {listing(f'`{raw.predictor_name(j)}`' for j in blamed)}: the target mean {reason}. "
-        "Drop or coarsen those terms, trim the sample, or choose another estimand."
+        f"No weights on an arm can balance {listing(f'`{raw.predictor_name(j)}`' for j in blamed)}: the "
+        f"target mean {reason}. Drop or coarsen those terms, trim the sample, or choose another estimand."
     )

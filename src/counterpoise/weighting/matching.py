@@ -132,8 +132,8 @@ def match(
 
     who, whom = ("treated", "controls") if estimand == "ATT" else ("controls", "treated")
     remarks = [
-        f"Matched {len(focal):,} of {seeks.sum():,} {who} to {np.count_nonzero(used):,} of {(~seeks).sum():,} {whom}, "
-        f"{'with' if replace else 'without'} replacement"
+        f"Matched {len(focal):,} of {seeks.sum():,} {who} to {np.count_nonzero(used):,} of "
+        f"{(~seeks).sum():,} {whom}, {'with' if replace else 'without'} replacement"
         + ("." if caliper is None else f", within {width:.4g} on the logit.")
     ]
     if len(focal) < seeks.sum():

@@ -63,7 +63,8 @@ def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
     target = sizes.sum(axis=1) if focal is None else sizes[:, focal]
     if (lacking := np.flatnonzero((target > 0) & (sizes.min(axis=1) == 0))).size:
         raise DesignError(
-            f"Only one arm occurs in class {listing(lacking + 1)} of {n}. Use fewer classes, or cp.trim first."
+            f"Only one arm occurs in class {listing(lacking + 1)} of {n}. Use fewer classes, or cp.trim "
+            "first."
         )
     table = target[:, None] / np.maximum(sizes, 1) * sizes.sum(axis=0) / target.sum()
 
@@ -72,7 +73,10 @@ def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
         return np.asarray(by_person[part.rows.person] * fitted.sample.kept(part))
 
     name = f"Subclassification weights for `{fitted.response.node.text}` ({estimand})"
-    note = f"{count(np.count_nonzero(target), 'class', 'classes')}, cut at scores {listing((f'{cut:.4g}' for cut in np.unique(cuts)), 10)}."
+    note = (
+        f"{count(np.count_nonzero(target), 'class', 'classes')}, cut at scores "
+        f"{listing((f'{cut:.4g}' for cut in np.unique(cuts)), 10)}."
+    )
     result = from_recipe(
         Source(model, TREATMENT), Fixed(weights, "subclassification"), name, "subclassification"
     )
@@ -115,5 +119,8 @@ def trim(model: Model, scores: tuple[float, float] = (0.1, 0.9)) -> Model:
     sample = replace(fitted.sample, exclusions=(*fitted.sample.exclusions, extreme))
     census = take_census(model.cohort, sample, [])
     check_response(model.cohort, sample, census, fitted.response, False)
-    note = f"Trimmed: {count(model.n_rows - census.people, 'person', 'people')} with scores outside {low:g} to {high:g} weigh 0."
+    note = (
+        f"Trimmed: {count(model.n_rows - census.people, 'person', 'people')} with scores outside {low:g} "
+        f"to {high:g} weigh 0."
+    )
     return replace(refit(model, fitted.design.formula, sample=sample), remarks=(*model.remarks, note))

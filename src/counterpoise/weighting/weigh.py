@@ -87,7 +87,10 @@ def weigh(
         else f"C({quote(model.cohort.time or '')})" + history.format(fitted.response.node.source)
     )
     numerator = _numerator(model, estimand == "ATE" and stabilize, default)
-    name = f"{BALANCING.get(method, 'Inverse probability')} weights for `{fitted.response.node.text}` ({estimand})"
+    name = (
+        f"{BALANCING.get(method, 'Inverse probability')} weights for `{fitted.response.node.text}` "
+        f"({estimand})"
+    )
     source = Source(model, TREATMENT, numerator, not isinstance(stabilize, bool), by_score=method == "ipw")
     return replace(_cumulative(source, factors, name), estimand=estimand)
 
@@ -135,7 +138,8 @@ def weigh_censoring(
         raise OptionError('With one time, nothing follows the outcome. Use when="before_outcome".')
     if after and model.census.by_time[-1] and model.fitted.given is None:
         remarks.append(
-            f"Nobody can be lost after the last time, so the model was refitted without its {count(model.census.by_time[-1], 'row')}."
+            "Nobody can be lost after the last time, so the model was refitted without its "
+            f"{count(model.census.by_time[-1], 'row')}."
         )
         sample = model.fitted.sample.within(lambda part: part.rows.time < len(part.times) - 1)
         model = refit(model, model.fitted.design.formula, sample=sample)
@@ -164,7 +168,8 @@ def _refuse_rows_after_loss(model: Model) -> None:
     if n:
         name = fitted.response.node.source
         raise DesignError(
-            f"{count(n, 'row')} after a person was lost, for example {example}, inform the model of `{name}`. "
+            f"{count(n, 'row')} after a person was lost, for example {example}, inform the model of "
+            f"`{name}`. "
             f'Remove them, or fit it with at_risk="lag(cum({name})) == 0".'
         )
 
@@ -196,7 +201,8 @@ def _numerator(model: Model, stabilize: bool | str | Model, default: str) -> Mod
         raise OptionError(f"The numerator must model `{response.text}`. Write it as `~ terms`.")
     if model.fitted.given is not None and model.census.people < 2:
         raise DataError(
-            "One person is too few to fit a numerator. Pass stabilize=False, or a model from from_coefficients."
+            "One person is too few to fit a numerator. Pass stabilize=False, or a model from "
+            "from_coefficients."
         )
     return refit(model, formula, "ml")
 
@@ -274,7 +280,10 @@ def truncate(weights: Weights, quantiles: Sequence[float] = (0.01, 0.99)) -> Wei
     )[0]
     recipe = Truncated(inner.recipe, low, high)
     n = weights.cohort.total(lambda part: int(recipe.clipped(part).sum()))
-    note = f"Truncated at quantiles {shares[0]:g} and {shares[1]:g} ({low:.4g} and {high:.4g}), which clipped {count(n, 'row')}."
+    note = (
+        f"Truncated at quantiles {shares[0]:g} and {shares[1]:g} ({low:.4g} and {high:.4g}), which clipped "
+        f"{count(n, 'row')}."
+    )
     return replace(
         weights,
         weighing=replace(inner, recipe=recipe),

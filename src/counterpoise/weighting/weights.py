@@ -34,7 +34,7 @@ class Source(NamedTuple):
 
 
 class MatchedSets(NamedTuple):
-    """Each membership of a matched set: the person's row, the set, and the share of their weight that it gives."""
+    """For each member of each matched set: their row, the set, and the share of their weight it gives."""
 
     rows: Array
     sets: Array
@@ -146,7 +146,8 @@ class Weights(Result):
             )
         if self.treatment and other.treatment:
             raise OptionError(
-                "Both weights are for a treatment. Multiply treatment weights by cp.weigh_censoring(...), or model "
+                "Both weights are for a treatment. Multiply treatment weights by cp.weigh_censoring(...), "
+                "or model "
                 'two treatments as one with family="multinomial".'
             )
         first, second = (other, self) if other.treatment else (self, other)
@@ -175,12 +176,13 @@ class Weights(Result):
         n, example = self.cohort.find(lambda part: ~(weighing.values(part) < 1e150))
         if n and weighing.sampling and self.cohort.find(lambda part: ~np.isfinite(weighing.base(part)))[0]:
             raise DataError(
-                f"`{weighing.sampling.text}` is missing on {count(n, 'row')}, for example {example}. Fill it in."
+                f"`{weighing.sampling.text}` is missing on {count(n, 'row')}, for example {example}. Fill "
+                "it in."
             )
         if n:
             raise DesignError(
-                f"The weight is infinite on {count(n, 'row')}, for example {example}: the model gives what happened "
-                "a probability of 0. Use a smoother model."
+                f"The weight is infinite on {count(n, 'row')}, for example {example}: the model gives what "
+                "happened a probability of 0. Use a smoother model."
             )
         return self
 
@@ -195,9 +197,9 @@ def _check_causes(cohort: Cohort, earlier: Source, later: Source) -> None:
         )
         if n:
             raise DesignError(
-                f"The model of `{a.response.node.text}` drops {count(n, 'row')}, for example {example}, that the "
-                "dropout() model still follows, so that loss would go unweighted. Give the dropout model the "
-                "same missing= and gaps=, and the incomplete variables."
+                f"The model of `{a.response.node.text}` drops {count(n, 'row')}, for example {example}, "
+                "that the dropout() model still follows, so that loss would go unweighted. Give the "
+                "dropout model the same missing= and gaps=, and the incomplete variables."
             )
     if earlier.stage == TREATMENT:
         return
@@ -217,7 +219,7 @@ def _check_causes(cohort: Cohort, earlier: Source, later: Source) -> None:
     n, example = informs(a, b)
     if n and (earlier.stage < later.stage == LOSS_AFTER or informs(b, a)[0]):
         raise DesignError(
-            f"{count(n, 'row')} lost to `{a.response.node.text}`, for example {example}, cannot also be lost to "
-            f"`{b.response.node.text}`, yet inform its model. Fit the later cause with "
+            f"{count(n, 'row')} lost to `{a.response.node.text}`, for example {example}, cannot also be "
+            f"lost to `{b.response.node.text}`, yet inform its model. Fit the later cause with "
             f'at_risk="{a.response.node.source} == 0".'
         )
