@@ -8,9 +8,10 @@ from .diagnostics.positivity import Positivity, positivity
 from .effects.contrasts import Effect, contrast
 from .effects.curves import RiskCurves
 from .effects.effect import effect
+from .effects.kaplan_meier import kaplan_meier
 from .effects.msm import Msm, msm
 from .effects.sensitivity import Sensitivity, e_value, sensitivity
-from .effects.survival import kaplan_meier, risk_curves
+from .effects.survival import risk_curves
 from .errors import (
     CounterpoiseError,
     CounterpoiseWarning,
@@ -23,8 +24,10 @@ from .errors import (
 from .models.fit import fit
 from .models.given import from_coefficients
 from .models.hypotheses import common_slope_test, joint_test
+from .models.intercepts import intercepts
 from .models.model import Model
-from .models.odds import OddsRatios, intercepts, odds_ratios
+from .models.odds import odds_ratios
+from .models.odds_result import OddsRatios
 from .models.recenter import recenter
 from .reporting.report import Report, report
 from .result import Table

@@ -70,6 +70,11 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     return ", ".join(texts[:most]) + rest
 
 
+def code(text: str) -> str:
+    """A formula or name as messages quote it. Its own backticks become quotes, so that the ends are clear."""
+    return "`" + text.replace("`", "'") + "`"
+
+
 def count(n: SupportsInt, noun: str, plural: str | None = None) -> str:
     """`1 row`, `2 rows`."""
     return f"{int(n):,} {noun if int(n) == 1 else plural or noun + 's'}"

@@ -19,6 +19,7 @@ Array = NDArray[Any]
 
 Z_95 = float(ndtri(0.975))
 _ROWS_SHOWN = 40
+_INTERVAL = ("estimate", "odds_ratio", "observed", "std_error", "conf_low", "conf_high")
 
 
 class Result:
@@ -150,7 +151,12 @@ def html_table(table: pl.DataFrame, headers: Sequence[str] | None = None, digits
     """A table in HTML, with every cell escaped."""
     if table.is_empty():
         return ""
-    styles = ["" if kind.is_numeric() else ' class="text" style="text-align:left"' for kind in table.dtypes]
+    styles = [
+        ""
+        if own.dtype.is_numeric()
+        else (f' class="text{" short" * (max(len(cell(v)) for v in own) < 25)}" style="text-align:left"')
+        for own in table
+    ]
 
     def line(tag: str, texts: Sequence[str]) -> str:
         cells = (
@@ -159,25 +165,35 @@ def html_table(table: pl.DataFrame, headers: Sequence[str] | None = None, digits
         return f"<tr>{''.join(cells)}</tr>"
 
     body = "".join(
-        line("td", row) for row in zip(*(_aligned(column, digits) for column in table), strict=True)
+        line("td", row) for row in zip(*(_aligned(column, table, digits) for column in table), strict=True)
     )
     head = line("th", [printable(header) for header in headers or table.columns])
     return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
 
-def _aligned(column: pl.Series, digits: int) -> list[str]:
+def _aligned(column: pl.Series, table: pl.DataFrame, digits: int) -> list[str]:
     """A column's cells, with the same decimals in each where that loses little."""
-    sizes = np.abs(column.drop_nulls().to_numpy()) if column.dtype.is_float() else np.empty(0)
+    keeps = column.name in _INTERVAL and "conf_high" in table.columns
+    like = table["conf_high"] if keeps and table["conf_high"].count() else column
+    sizes = np.abs(like.drop_nulls().to_numpy()) if column.dtype.is_float() else np.empty(0)
     sizes = sizes[np.isfinite(sizes) & (sizes > 1e-12)]
     if column.name == "p_value":
         return [cell(p) if p is None else "<0.001" if p < 0.001 else f"{p:.3f}" for p in column]
     if not len(sizes) or not 1e-4 < sizes.max() < 1e12 or not (sizes % 1).any():
         return [cell(value, 12 if len(sizes) and sizes.max() >= 1 else digits) for value in column]
     decimals = int(
-        np.clip(digits - 1 - np.floor(np.log10(np.median(sizes))), 0, digits + (sizes.max() < 0.02) * 2)
+        np.clip(
+            digits - 1 - np.floor(np.log10(np.quantile(sizes, 0.25))), 0, digits + (sizes.max() < 0.02) * 2
+        )
     )
+    if (
+        keeps
+        and (widths := (table["conf_high"] - table["conf_low"]).drop_nulls().drop_nans().to_numpy()).any()
+    ):
+        decimals = int(
+            np.clip(1 - np.floor(np.log10(np.quantile(widths[widths > 0], 0.25))), decimals, max(decimals, 4))
+        )
     # A small coefficient must not be rounded away.
-    keeps = column.name in ("estimate", "std_error", "conf_low", "conf_high")
     return [
         cell(value, 2)
         if value is None or (keeps and 0 < abs(value) < 10 ** (0.5 - decimals))

@@ -27,6 +27,7 @@ COLOURS = (
     "#56B4E9",
     "#333333",
 )  # safe for colour-blind readers
+_CROWDED = 24
 _SETTINGS: Any = {
     "text.parse_math": False,  # a dollar sign in a label is text
     "text.usetex": False,
@@ -72,12 +73,36 @@ def render(figure: Figure, form: str) -> bytes:
     return buffer.getvalue()
 
 
-def label(text: object, width: int = 38) -> str:
-    """A label on at most two lines, with the middle of a longer one left out."""
-    plain = printable(str(text))
-    if len(plain) > 2 * width - 8:
-        plain = f"{plain[: width - 5]}…{plain[5 - width :]}"
+def label(text: object, width: int = 38, lines: int = 2) -> str:
+    """A label that fits, with the middle of a long one left out."""
+    plain, room = printable(str(text)).replace("`", ""), lines * width - 8 * (lines - 1)
+    if len(plain) > room:
+        plain = f"{plain[: room // 2 - 1]}…{plain[-(room // 2) :]}"
     return "\n".join(textwrap.wrap(plain, width)) or plain
+
+
+def row_labels(ax: Any, names: Sequence[object]) -> None:
+    """Name rows 0, 1, 2, ... from the top. Many rows get one small line each, so that they fit on a page."""
+    crowded = len(names) > _CROWDED
+    labels = [label(name, 48, 1) if crowded else label(name) for name in names]
+    ax.set_yticks(range(len(names)), labels, fontsize=7 if crowded else 9)
+    ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
+
+
+def ranges(ax: Any, x: Any, table: pl.DataFrame, series: tuple[int, int], name: str | None) -> Any:
+    """Draw one series' ends and quartiles as boxes, or as bands if there are many; return their places."""
+    low, lower, median, upper, high = table.to_numpy().T
+    (index, total), shade = series, colour(series[0])
+    if len(x) > _CROWDED:
+        ax.fill_between(x, lower, upper, color=shade, alpha=0.25, linewidth=0)
+        ax.plot(x, low, x, high, color=shade, linewidth=0.6)
+        ax.plot(x, median, color=shade, linewidth=1.5, label=name)
+        return x
+    x, thick = np.add(x, 0.6 * ((index + 0.5) / total - 0.5)), min(12, 160 / (total * max(len(x), 1)))
+    ax.vlines(x, low, high, color=shade, linewidth=1)
+    ax.vlines(x, lower, upper, color=shade, linewidth=thick, label=name)
+    ax.plot(x, median, "_", color="black", markersize=thick + 1)
+    return x
 
 
 def colour(index: int) -> str:
@@ -87,7 +112,16 @@ def colour(index: int) -> str:
 
 def time_ticks(axis: Any, names: Sequence[str], title: str | None) -> None:
     """Label positions 0, 1, 2, ... with as many times as fit."""
-    step = int(np.ceil(len(names) / min(12, max(3, 60 // max(map(len, names))))))
+    step = int(
+        np.ceil(
+            len(names)
+            / (
+                12
+                if len(names) <= 12 and max(map(len, names)) < 5
+                else np.clip(50 // max(1, *map(len, names)), 3, 8)
+            )
+        )
+    )
     axis.set_ticks(range(0, len(names), step), [label(name, 16) for name in names[::step]])
     axis.set_label_text(label(title or "", 60))
 
@@ -118,12 +152,13 @@ def forest(ax: Any, names: Sequence[object], table: pl.DataFrame, null: float) -
     estimate, low, high = table["estimate", "conf_low", "conf_high"].to_numpy().T
     ax.hlines(rows, low, high, color=BLUE)
     ax.plot(estimate, rows, "o", color=BLUE, markersize=4)
-    ax.set_yticks(rows, [label(name) for name in names])
-    ax.set_ylim(len(names) - 0.4, -0.6)
+    row_labels(ax, names)
     ax.axvline(null, color=GREY, linewidth=0.8)
 
 
 def height_for(names: Sequence[object]) -> float:
     """A figure height at which these row labels do not touch."""
+    if len(names) > _CROWDED:
+        return 1.2 + 0.12 * len(names)
     lines = max((label(name).count("\n") + 1 for name in names), default=1)
     return 1.2 + len(names) * (0.05 + 0.14 * lines)

@@ -69,8 +69,8 @@ def love(worst: pl.DataFrame, measure: str, threshold: float, is_summary: bool, 
                 clip_on=False,
             )
         ax.axvline(threshold, color=style.GREY, linewidth=0.8, linestyle="--")
-        ax.set_yticks(rows, [style.label(term) for term in table["term"]])
-        ax.set(xlim=(0, None), ylim=(table.height - 0.4, -0.6), title=f"Covariate balance{remark}")
+        style.row_labels(ax, table["term"].to_list())
+        ax.set(xlim=(0, None), title=f"Covariate balance{remark}")
         ax.set_xlabel(f"{'Largest absolute' if is_summary else 'Absolute'} {_AXES[measure]}")
         style.legend(ax)
         return ax.figure
@@ -98,7 +98,7 @@ def heatmap(table: pl.DataFrame, measure: str, times: Times, ax: Any) -> Any:
             edgecolors="white",
             linewidths=0.4,
         )
-        ax.set_yticks(range(len(terms)), [style.label(term) for term in terms])
+        style.row_labels(ax, terms)
         style.time_ticks(ax.xaxis, times.names, times.name)
         bar = ax.figure.colorbar(image, ax=ax, extend="both", shrink=min(1, 14 / len(terms)), anchor=(0, 1))
         bar.set_label("SMD" if measure == "smd" else "Correlation")

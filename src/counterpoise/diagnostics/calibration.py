@@ -55,13 +55,13 @@ class Calibration(Result):
         usual, flagged = self.rows.filter(~pl.col("flagged")), self.summary().filter("flagged")
         usual = usual.gather_every(1 + usual.height // 1500)
         with style.canvas(ax, 4.2) as ax:
-            sizes = 4 + 30 * usual["n"].to_numpy() / self.rows["n"].to_numpy().max()
+            sizes = 8 + 40 * usual["n"].to_numpy() / self.rows["n"].to_numpy().max()
             ax.scatter(
                 usual["fitted"],
                 usual["observed"],
                 sizes,
                 style.BLUE,
-                alpha=0.4,
+                alpha=0.55,
                 linewidths=0,
                 label="Stratum",
             )

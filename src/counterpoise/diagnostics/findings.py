@@ -5,24 +5,22 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Partition
-from counterpoise.diagnostics.balance import Measured, measure
-from counterpoise.diagnostics.calibration import judge, stratify
-from counterpoise.diagnostics.covariates import Covariates, covariates_of
-from counterpoise.diagnostics.imbalance import FALSE_ALARM, LARGE, Imbalance
-from counterpoise.diagnostics.moments import BASE
+from counterpoise.diagnostics.imbalance import LARGE
+from counterpoise.diagnostics.misfit import (
+    Finding,
+    misfit,
+)
 from counterpoise.diagnostics.overlap import overlap
 from counterpoise.diagnostics.positivity import failures
-from counterpoise.diagnostics.screen import Candidate, screen
 from counterpoise.entry import expect, public
-from counterpoise.errors import count, listing, printable
+from counterpoise.errors import count, printable
 from counterpoise.formula.expression import column
-from counterpoise.formula.terms import term_source
 from counterpoise.models.model import Model
 from counterpoise.result import Array, Table
 from counterpoise.weighting.recipes import TREATMENT
@@ -30,18 +28,9 @@ from counterpoise.weighting.weigh import focal_arm
 from counterpoise.weighting.weights import Source, Weights
 
 SEVERITIES = ("problem", "warning", "note")
-_MOST_OF_A_KIND = 3
 _CAVEAT = (
     "These checks cover measured covariates only. No data can show that there is no unmeasured confounding."
 )
-
-
-class Finding(NamedTuple):
-    """What was seen, where, and what to try."""
-
-    severity: str
-    check: str
-    message: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,11 +62,10 @@ class Findings(Table):
                 sizes = [self.rows.filter(check=check, severity=severity).height for check in checks]
                 ax.barh(range(len(checks)), sizes, left=start, color=colour, label=severity)
                 start += sizes
-            ax.set_yticks(range(len(checks)), checks)
+            style.row_labels(ax, checks)
             ax.set(
                 xlabel="Findings",
                 xticks=range(int(start.max(initial=1)) + 1),
-                ylim=(max(len(checks), 1) - 0.4, -0.6),
                 title=self.heading,
             )
             style.legend(ax)
@@ -111,7 +99,7 @@ def diagnose(weights: Weights, *, event: str | None = None) -> Findings:
     for source in weights.sources:
         own = [
             *_positivity(weights, source),
-            *_fit(weights, source),
+            *misfit(weights, source),
             *_overlap(weights, source),
             *_size(source.model),
         ]
@@ -151,169 +139,6 @@ def _positivity(weights: Weights, source: Source) -> Iterator[Finding]:
         ]
         if cells and not (status == "never" and message):
             yield Finding(severity, "positivity", text.format(model.cells.describe(cells)))
-
-
-def size_of(candidate: Candidate, measured: Measured) -> Imbalance:
-    """A candidate's imbalance: at each time if it is a time interaction, and otherwise over all times."""
-    name = measured.plain_names[candidate.position]
-    own = Imbalance(*(values[..., [measured.names.index(name)]] for values in measured.imbalance))
-    return own if candidate.shapes else own.over_groups()
-
-
-def _fit(weights: Weights, source: Source) -> Iterator[Finding]:
-    """Imbalance, named by the term that best explains it; then miscalibration that is not yet explained."""
-    model, cohort = source.model, weights.cohort
-    covariates = covariates_of(model, cohort)
-    if not covariates.columns:
-        return
-    measured = measure(weights, source, covariates, len(covariates.crossed) ** 2 * covariates.n_groups < 2e6)
-    label = "SMD" if model.fitted.response.arms else "correlation"
-    named: set[str] = set()
-
-    def where(own: Imbalance, flagged: Array) -> str:
-        times = np.flatnonzero(flagged.any(axis=(1, 2)))
-        at = f" at {cohort.times.describe(times)}" if len(flagged) > 1 and len(times) else ""
-        return f"{at} ({label} {'up to ' * bool(flagged.sum() > 1)}{np.abs(own.after[flagged]).max():.2f})"
-
-    candidates, looks = (
-        screen(cohort, covariates)
-        if len(measured.names) > len(covariates.columns) + 1 or len(covariates.columns) == 1
-        else ([], 1)
-    )
-    real = [
-        c for c in candidates if c.surprise > max(np.log(looks / FALSE_ALARM), candidates[0].surprise / 10)
-    ]
-    for candidate in real[: 2 * _MOST_OF_A_KIND]:
-        own, name, term = (
-            size_of(candidate, measured),
-            measured.plain_names[candidate.position],
-            term_source(candidate.term),
-        )
-        large = np.nan_to_num(np.abs(own.after)) > LARGE
-        clear = large & (np.abs(own.after) > 2 * own.noise)
-        if term in named or len(named) >= 2 * _MOST_OF_A_KIND:
-            continue
-        named |= {term, name}
-        if large.any():
-            advice = "use a more flexible learner" if model.fitted.learners else f"add `{term}`"
-            yield Finding(
-                "problem",
-                "balance",
-                f"`{name}` is imbalanced{where(own, clear if clear.any() else large)}: {advice}.",
-            )
-        elif source.by_score:
-            yield Finding(
-                "note",
-                "balance",
-                f"`{term}` would fit the data better, but the imbalance that it removes is small.",
-            )
-
-    flagged, sizes = measured.imbalance.flagged(), np.nan_to_num(np.abs(measured.imbalance.after))
-    worst = [
-        j
-        for j in np.argsort(-(sizes * flagged).max(axis=(0, 1)))
-        if flagged[..., j].any() and measured.names[j] not in named
-    ]
-    if worst:
-        own = Imbalance(*(values[..., worst[:1]] for values in measured.imbalance))
-        others = (
-            f", as {'is' if len(worst) == 2 else 'are'} "
-            f"{listing((f'`{measured.names[j]}`' for j in worst[1:]), 4)}"
-            if len(worst) > 1
-            else ""
-        )
-        advice = (
-            "Check again after the changes above."
-            if named
-            else (
-                "Try splines or interactions (cp.search), less truncation, or a population with more overlap."
-            )
-        )
-        yield Finding(
-            "problem",
-            "balance",
-            f"`{measured.names[worst[0]]}` is imbalanced{where(own, flagged[..., worst[:1]])}{others}. "
-            f"{advice}",
-        )
-    mains = [
-        j
-        for j, name in enumerate(measured.names)
-        if name in measured.plain_names[: len(covariates.columns)] and name not in named
-    ]
-    noisy = [measured.names[j] for j in mains if sizes[..., j].max() > LARGE and not flagged[..., j].any()]
-    if noisy:
-        yield Finding(
-            "warning" if covariates.pooled else "note",
-            "balance",
-            f"The {label} of {listing(f'`{name}`' for name in noisy)} passes "
-            f"{LARGE}{'' if covariates.pooled else ' at some times'}, but no further than sampling noise "
-            "would take it."
-            + (
-                ' Consider method="entropy", or adjust= in cp.effect.'
-                if covariates.pooled and source.stage == TREATMENT and label == "SMD"
-                else ""
-            ),
-        )
-    if not (named or worst):
-        yield from _calibration(weights, source, covariates)
-    yield from _unstable(model, measured)
-
-
-def _calibration(weights: Weights, source: Source, covariates: Covariates) -> Iterator[Finding]:
-    fitted, times = source.model.fitted, weights.cohort.times
-    strata = stratify(weights.cohort, covariates, 5, True)
-    sums = strata.sums
-    if not covariates.pooled:  # a small stratum shows best over all times; a wrong intercept, over all strata
-        sums = np.concatenate([sums, sums.sum(axis=2, keepdims=True)], axis=2)
-        everyone = sums[..., np.array(strata.terms) == strata.terms[-1]].sum(axis=-1, keepdims=True)
-        sums = np.concatenate([sums, everyone], axis=-1)
-    found = judge(sums, None if fitted.response.arms else fitted.dispersion)
-    if found["flagged"].any():
-        worst = np.unravel_index(
-            np.argmax(np.where(found["flagged"], np.abs(found["z"]), 0)), found["z"].shape
-        )
-        _, group, stratum = map(int, worst)
-        who, advice = "Over all rows", f"add `C({times.name})`"
-        if stratum < len(strata.terms):
-            who, advice = (
-                f"Where `{strata.terms[stratum]}` is {strata.levels[stratum]}",
-                "try a spline, a category of its own, or an interaction",
-            )
-        when = f" at {times.describe([group])}" if not covariates.pooled and group < len(times) else ""
-        yield Finding(
-            "problem" if source.by_score else "warning",
-            "calibration",
-            f"{who}{when} ({count(found['n'][worst], 'row')}), the model expects "
-            f"{found['fitted'][worst]:.3g} and {found['observed'][worst]:.3g} is observed: {advice}.",
-        )
-
-
-def _unstable(model: Model, measured: Measured) -> Iterator[Finding]:
-    """Interactions whose interval, for a typical change, spans over a thousandfold in odds."""
-    if model.fitted.solution is None or model.family == "gaussian" or model.recentred:
-        return
-    with np.errstate(all="ignore"):
-        variances = np.nan_to_num(measured.moments.arms(slice(None)).variance(BASE)).max(axis=(0, 1))
-    covariates, design = measured.cells.covariates, model.fitted.design
-    spreads = {
-        covariates.variables[c.variable].node: 1 if c.level is not None else variances[j] ** 0.5
-        for j, c in enumerate(covariates.columns)
-    }
-    huge = [
-        c.name
-        for c, error in zip(design.coefficients, model.table["std_error"], strict=False)
-        if len(c.term) > 1
-        and error is not None
-        and error * np.prod([spreads.get(f, float(f.op == "C")) for f in c.term]) > 1.8
-    ]
-    if huge:
-        advice = 'Use a simpler shape over time, method="smooth", or method="firth".'
-        yield Finding(
-            "warning",
-            "stability",
-            f"{count(len(huge), 'interaction has', 'interactions have')} a huge standard error: "
-            f"{listing(huge, 4)}. {advice}",
-        )
 
 
 def _overlap(weights: Weights, source: Source) -> Iterator[Finding]:

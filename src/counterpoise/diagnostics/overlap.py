@@ -53,15 +53,9 @@ class Overlap(Result):
                 places = table[:, 0].unique(maintain_order=True).to_list()
                 for i, arm in enumerate(arms):
                     own = table.filter(pl.col("arm") == arm)
-                    x = np.array([places.index(value) for value in own[:, 0]]) + 0.6 * (
-                        (i + 0.5) / len(arms) - 0.5
-                    )
-                    thick = float(np.clip(200 / table.height, 1, 12))
-                    ax.vlines(x, own["min"], own["max"], color=style.colour(i), linewidth=min(1, thick / 3))
-                    ax.vlines(x, own["p25"], own["p75"], color=style.colour(i), linewidth=thick)
-                    ax.plot(x, own["median"], "_", color="black", markersize=thick + 1)
-                    ax.plot(
-                        [], [], color=style.colour(i), linewidth=5, label=style.label(f"{name} = {arm}", 20)
+                    x = [places.index(value) for value in own[:, 0]]
+                    style.ranges(
+                        ax, x, own[list(_QUANTILES)], (i, len(arms)), style.label(f"{name} = {arm}", 20)
                     )
                 style.time_ticks(
                     ax.xaxis,

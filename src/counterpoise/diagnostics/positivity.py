@@ -48,8 +48,8 @@ class Positivity(Table):
             ):
                 if len(rows := (table["status"] == status).arg_true()):
                     ax.barh(rows.to_numpy(), table["n"].gather(rows).to_numpy(), color=colour, label=status)
-            ax.set_yticks(range(len(names)), [style.label(name) for name in names])
-            ax.set(xlabel="Rows in the cell", ylim=(max(len(names), 1) - 0.4, -0.6), title=self.heading)
+            style.row_labels(ax, names)
+            ax.set(xlabel="Rows in the cell", title=self.heading)
             style.legend(ax)
             return ax.figure
 

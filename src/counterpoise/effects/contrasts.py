@@ -182,6 +182,7 @@ def contrast(
         result.inference.description,
         *result.remarks,
         *means.notes,
+        *(caution for strategy in strategies for caution in strategy.cautions),
         "n is how many people followed the strategy.",
     ]
 

@@ -76,12 +76,15 @@ class Sensitivity(Table):
                     color=style.colour(i),
                     markersize=4,
                     linewidth=1,
-                    label=style.label(term, 22),
+                    label=style.label(term, 26) if len(terms) > 1 else None,
                 )
             style.time_ticks(
                 ax.xaxis, [f"{100 * level:g}%" for level in levels], "Share of weights clipped in each tail"
             )
-            ax.set(ylabel="Estimate (95% interval)", title="The estimate under truncation")
+            ax.set(
+                ylabel="Estimate (95% interval)",
+                title=style.label((f"{terms[0] if len(terms) == 1 else 'Estimates'} under truncation"), 70),
+            )
             style.legend(ax)
             return ax.figure
 

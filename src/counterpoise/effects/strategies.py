@@ -35,6 +35,7 @@ class Strategy(NamedTuple):
     name: str
     course: Array
     followers: Array
+    cautions: list[str]
 
 
 def read_strategy(weights: Weights, given: Any, until: int, name: str | None = None) -> Strategy:
@@ -52,7 +53,7 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
             f"{times.names[until]}."
         )
     course = np.array([_arm(response, step) for step in steps + steps[-1:] * (len(times) - len(steps))])
-    name = name or (show(given) if not np.ndim(given) else ",".join(map(show, steps)))
+    name = name or (",".join(map(show, steps)) if np.ndim(given) else _plain_name(response, given))
     if model.one_decision and np.ptp(course):
         raise DesignError(f"The treatment is chosen once, so nobody can follow `{name}`. Give one arm.")
     if model.absorbing and (np.diff(course) < 0).any():
@@ -70,6 +71,7 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
         return part.rows.sum_by_time(np.array([seen & (part.cum(~follows) == 0), placed, placed & follows]))
 
     followers, placed, stepped = weights.cohort.total(tally).T
+    cautions = []
     if response.arms:
         moves = course * len(response.arms) + np.append(course[0], course[:-1])
         for time in np.flatnonzero((stepped == 0) & (placed > 0)).tolist():
@@ -83,11 +85,22 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
                     "sequence that people do follow."
                 )
         if not followers[until] and np.ptp(course[: until + 1]) == 0 and not model.absorbing:
-            warn(
+            cautions.append(
                 f"Nobody followed `{name}` to {times.describe([until])}, so its estimate rests on the "
                 "model's form."
             )
-    return Strategy(name, course, followers.astype(int))
+    for caution in cautions:
+        warn(caution)
+    return Strategy(name, course, followers.astype(int), cautions)
+
+
+def _plain_name(response: Response, given: Any) -> str:
+    if given in ("always", "never"):
+        return str(given)
+    return (
+        f"{response.node.text} = "
+        f"{response.arms[int(_arm(response, given))] if response.arms else show(given)}"
+    )
 
 
 def _arm(response: Response, value: Any) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -159,6 +159,15 @@ class Model(Result):
         if variance == "robust":
             covariance = sandwich(solution.inverse, self.meat)
         return covariance.std_errors(contrasts)
+
+    def estimates(
+        self, names: Sequence[str], contrasts: Any, variance: str | None, *, ratio: bool
+    ) -> pl.DataFrame:
+        """A table of contrasts of the working parameters, null where the data do not determine one."""
+        solution = self.fitted.solution
+        known = np.where(solution.inverse.estimable(contrasts), 1, np.nan) if solution else 1
+        values, errors = contrasts @ self.fitted.parameters, self.std_errors(contrasts, variance)
+        return estimates(names, known * values, known * errors, ratio=ratio)
 
     @cached_property
     def arm_sizes(self) -> Array:

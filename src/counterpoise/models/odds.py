@@ -1,4 +1,4 @@
-"""Odds ratios and intercepts, as contrasts of linear predictors."""
+"""Odds ratios, as contrasts of linear predictors."""
 
 from __future__ import annotations
 
@@ -6,99 +6,26 @@ import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 from scipy.special import expit
 
 from counterpoise.data.partition import Partition, made_up
 from counterpoise.data.quantiles import quantiles
 from counterpoise.data.values import Labels, Values, label_number, show
-from counterpoise.engine.conditioning import mixing_of
 from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import OptionError, listing, suggest
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import Node, column
 from counterpoise.formula.learn import Categories
 from counterpoise.models.model import Model
+from counterpoise.models.odds_result import OddsRatios
 from counterpoise.models.variables import Variable
-from counterpoise.result import Array, Result, Table, estimates, with_keys
+from counterpoise.result import Array, with_keys
 
 _MOST_ROWS = 100_000
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class OddsRatios(Result):
-    """Odds ratios by time and by moderator."""
-
-    heading: str
-    rows: pl.DataFrame
-    time: str | None
-    moderators: list[str]
-    remarks: tuple[str, ...]
-
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the ratios over time, or else over the moderators."""
-        from counterpoise import style
-
-        table = self.rows
-        low, high, ratio = (table[name].to_numpy() for name in ("conf_low", "conf_high", "estimate"))
-        several = ["term"] if table["term"].n_unique() > 1 else []
-        over_time = self.time is not None and table[self.time].n_unique() > 1
-        across = (
-            self.time
-            if over_time
-            else next(
-                (m for m in self.moderators if table[m].dtype.is_numeric() and table[m].n_unique() > 4), None
-            )
-        )
-        keys = [key for key in (*several, *self.moderators) if key != across]
-        names = np.array(
-            [
-                ", ".join(row[k] if k == "term" else f"{k} = {show(row[k], 4)}" for k in keys)
-                for row in table.iter_rows(named=True)
-            ]
-        )
-        with style.canvas(ax, 3.4 if across else style.height_for(list(names))) as ax:
-            if across is None:
-                style.forest(ax, [name or table["term"][0] for name in names], table, 1)
-                ax.set_xlabel("Odds ratio (95% interval)")
-            else:
-                ticks = table[across].unique(maintain_order=True).to_list()
-                x = (
-                    np.array([ticks.index(value) for value in table[across]])
-                    if over_time
-                    else table[across].to_numpy()
-                )
-                series = list(dict.fromkeys(names))
-                for i, name in enumerate(series):
-                    own, shift = names == name, over_time * 0.3 * ((i + 0.5) / len(series) - 0.5)
-                    if len(ticks) > 30 or not over_time:
-                        ax.fill_between(
-                            x[own], low[own], high[own], color=style.colour(i), alpha=0.15, linewidth=0
-                        )
-                    else:
-                        ax.vlines(x[own] + shift, low[own], high[own], color=style.colour(i), linewidth=1)
-                    ax.plot(
-                        x[own] + shift,
-                        ratio[own],
-                        "o-" if len(ticks) <= 30 else "-",
-                        color=style.colour(i),
-                        markersize=3.5,
-                        linewidth=1,
-                        label=style.label(name, 24),
-                    )
-                ax.axhline(1, color=style.GREY, linewidth=0.8)
-                ax.set(xlabel=style.label(across), ylabel="Odds ratio (95% interval)")
-                if over_time:
-                    style.time_ticks(ax.xaxis, list(map(show, ticks)), across)
-                style.legend(ax)
-            style.log_axis(ax, "y" if across else "x")
-            ax.set_title(style.label(self.heading, 70))
-            return ax.figure
 
 
 @public
@@ -197,7 +124,7 @@ def odds_ratios(
     contrasts, names = rows_to - rows_from, [case[0][0] for case in cases] * len(shown)
     if relative:
         contrasts = contrasts - contrasts[[names.index(name) for name in names]]
-    table = _estimates(model, names, contrasts, variance, ratio=True).with_columns(
+    table = model.estimates(names, contrasts, variance, ratio=True).with_columns(
         pl.Series(name, values, nan_to_null=True)
         for name, values in (
             ("probability_from", p_from),
@@ -308,68 +235,3 @@ def _evaluate(model: Model, times: Array, given: Mapping[Node, Values]) -> tuple
     if fitted.solution:
         probability[~fitted.solution.aliasing.estimable(contrasts)] = np.nan
     return contrasts, probability
-
-
-def _estimates(
-    model: Model, names: Sequence[str], contrasts: Any, variance: str | None, ratio: bool
-) -> pl.DataFrame:
-    solution = model.fitted.solution
-    known = np.where(solution.inverse.estimable(contrasts), 1, np.nan) if solution else 1
-    return estimates(
-        names,
-        known * (contrasts @ model.fitted.parameters),
-        known * model.std_errors(contrasts, variance),
-        ratio=ratio,
-    )
-
-
-@public
-def intercepts(model: Model, *, variance: str | None = None) -> Table:
-    """The log odds and probability at each time, with every predictor at zero or its reference level.
-
-    Parameters
-    ----------
-    model : Model
-    variance : {"model", "robust"}, optional
-
-    Returns
-    -------
-    Table
-
-    Examples
-    --------
-    >>> import counterpoise as cp
-    >>> model = cp.fit("a ~ C(t) * l", cp.simulate(500, seed=1), id="id", time="t")
-    >>> cp.intercepts(model).table.height
-    5
-    """
-    expect(model, Model, "a model from cp.fit")
-    model.need_binary("intercepts")
-    model.need_coefficients("intercepts")
-    design, fitted = model.shown, model.fitted
-    own = [j for j, c in enumerate(design.coefficients) if not design.predictors[c.predictor]]
-    if not own:
-        raise OptionError("This model has no intercept. Remove `0` or `- 1` from its formula.")
-    all_contrasts = (
-        model.recentred[1] if model.recentred else fitted.problem.space.to_coefficients(mixing_of(design))
-    )
-    by_time = design.time_columns([design.coefficients[j].time_part for j in own])[design.active]
-    contrasts = sparse.csr_array(by_time) @ all_contrasts[own]
-    table = _estimates(model, ["Intercept"] * len(by_time), contrasts, variance, ratio=False)
-    table = table.with_columns(probability=1 / (1 + (-pl.col("estimate")).exp()))
-    sample, nodes = fitted.sample, [v.node for v in model.variables if not v.is_category]
-    ranges = quantiles(model.cohort, lambda part: [sample.numbers(node, part) for node in nodes], [0, 1])
-    outside = [
-        f"`{node.text}` ({low:g} to {high:g})"
-        for node, (low, high) in zip(nodes, ranges, strict=True)
-        if not low <= model.centres.get(node, 0) <= high
-        and node
-        in {a for f in fitted.design.formula.factors if f.op not in ("center", "scale") for a in f.atoms}
-    ]
-    notes = [
-        f"Zero lies outside the range of {listing(outside)}, so these describe nobody. cp.recenter moves it."
-    ]
-    table = with_keys(design.times.column(np.flatnonzero(design.active)), table)
-    return Table(
-        "Log odds with every predictor at zero or its reference level", table, notes if outside else []
-    )

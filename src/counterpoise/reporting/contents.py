@@ -21,8 +21,10 @@ from counterpoise.effects.survival import risk_curves
 from counterpoise.errors import CounterpoiseError, CounterpoiseWarning, OptionError
 from counterpoise.formula.learn import is_time_only
 from counterpoise.models.hypotheses import Test, common_slope_test
+from counterpoise.models.intercepts import intercepts
 from counterpoise.models.model import Model
-from counterpoise.models.odds import OddsRatios, intercepts, odds_ratios
+from counterpoise.models.odds import odds_ratios
+from counterpoise.models.odds_result import OddsRatios
 from counterpoise.result import Result
 from counterpoise.selection.compare import Comparison
 from counterpoise.selection.search import Search
@@ -135,10 +137,11 @@ def _explain(contents: Contents, model: Model) -> None:
 def _effects(contents: Contents, main: Analysis, outcome: Msm | None) -> None:
     weights, results = contents.weights, contents.results
     if outcome and weights.treatment and weights.model.family == "binomial":
+        strategies = (1, 0) if weights.model.one_decision else ("always", "never")
         if outcome.is_survival:
-            contents.usual("risk_curves", partial(risk_curves, outcome))
+            contents.usual("risk_curves", partial(risk_curves, outcome, strategies))
         else:
-            contents.usual("contrast", partial(contrast, outcome))
+            contents.usual("contrast", partial(contrast, outcome, *strategies))
     if (
         main.inference.kind != "bootstrap"
         and not weights.matched

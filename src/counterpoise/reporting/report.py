@@ -108,11 +108,7 @@ class Report(Result):
 
 def _prose(text: str) -> Markup:
     """Escaped text, with what stands in backticks set as code."""
-    return Markup(
-        re.sub(
-            r"`((?:[^`]|(?<=[ (:])`[^`]+`(?=[ ):`,]))+)`", r"<code>\1</code>", str(escape(printable(text)))
-        )
-    )
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
 def _svg(exhibit: Exhibit) -> Markup:

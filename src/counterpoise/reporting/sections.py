@@ -10,12 +10,14 @@ import polars as pl
 from counterpoise.data.values import show
 from counterpoise.diagnostics.balance import Balance
 from counterpoise.effects.curves import RiskCurves
-from counterpoise.models.odds import OddsRatios
+from counterpoise.errors import code
+from counterpoise.models.odds_result import OddsRatios
 from counterpoise.reporting.contents import Contents
 from counterpoise.result import Result
 
 MOST_ROWS = 40
-_MOST_ODDS_PLOTS = 4
+_MOST_ODDS_PLOTS = 6
+_MODELS = ("fit", "censoring_fit", "msm")
 
 
 class Exhibit(NamedTuple):
@@ -26,6 +28,7 @@ class Exhibit(NamedTuple):
     table: pl.DataFrame | None
     notes: Sequence[str] = ()
     draw: Callable[[], Any] | None = None
+    detail: str = ""
 
 
 class Section(NamedTuple):
@@ -38,17 +41,22 @@ class Section(NamedTuple):
 
 
 def _exhibit(
-    name: str, result: Result, table: pl.DataFrame | None = None, draw: Callable[[], Any] | None = None
+    name: str,
+    result: Result,
+    table: pl.DataFrame | None = None,
+    draw: Callable[[], Any] | None = None,
+    aside: str = "",
 ) -> Exhibit:
     table = result.summary() if table is None else table
-    more = [f"The first {MOST_ROWS} of {table.height:,} rows are shown."] * (table.height > MOST_ROWS)
-    blank = [
-        column.name for column in table if column.null_count() == table.height and column.name != "estimate"
-    ]
-    notes = [note for note in result.notes if ".table" not in note]
-    return Exhibit(
-        name, result.title.replace("\n", ". "), table.drop(blank).head(MOST_ROWS), [*more, *notes], draw
-    )
+    if table.height > MOST_ROWS:
+        table, aside = table.head(MOST_ROWS), f"The first {MOST_ROWS} of {table.height:,} rows are shown."
+    blank = [own.name for own in table if own.null_count() == table.height and own.name != "estimate"]
+    notes = [note for note in (aside, *result.notes) if note and ".table" not in note]
+    caption, _, detail = result.title.partition("\n")
+    if name in _MODELS:
+        caption, _, formula = caption.partition(": ")
+        detail = f"{code(formula)} ({detail})"
+    return Exhibit(name, caption, table.drop(blank), notes, draw, detail)
 
 
 def _spaced(table: pl.DataFrame, most: int = 8) -> pl.DataFrame:
@@ -100,48 +108,46 @@ def _odds_ratios(found: Sequence[OddsRatios]) -> Iterator[Exhibit]:
     for own in changing[:_MOST_ODDS_PLOTS]:
         yield Exhibit("odds_ratios", own.title, None, (), own.plot)
     for own in changing[_MOST_ODDS_PLOTS:]:
-        yield _exhibit(
-            "odds_ratios",
-            own,
-            _spaced(own.table, 4).drop("std_error", "probability_from", "probability_to", "difference"),
+        table = _spaced(own.table, 4).drop("std_error", "probability_from", "probability_to", "difference")
+        yield Exhibit(
+            "odds_ratios", own.title, table.head(MOST_ROWS), ["The table shows up to four of the times."]
         )
 
 
-def _exhibits(name: str, result: Any, timed: bool) -> Iterator[Exhibit]:
+def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
+    table = result.table
     if isinstance(result, Balance):
-        caption = result.title + ": each term where it is worst" * (
-            result.table.height > result.worst.table.height
+        summarised = table.height > result.summary().height
+        return _exhibit(
+            name, result, None, result.plot, "The table shows each term where it is worst." * summarised
         )
-        yield _exhibit(name, result, draw=result.plot)._replace(caption=caption)
-    elif isinstance(result, RiskCurves):
-        yield _exhibit(name, result.at(), result.at().table[:, 1:], result.plot)
-    elif name in ("weigh", "overlap") and timed:
-        table = _spaced(result.table, 6).drop("p25", "p75")
-        exhibit = _exhibit(name, result, table, result.plot)
-        yield exhibit._replace(
-            notes=["The table shows six of the times."] * (table.height < result.table.height)
-            + list(exhibit.notes)
+    if isinstance(result, RiskCurves):
+        last = result.at().table[:, 1:].with_columns(pl.col("measure").str.replace_all("_", " "))
+        return _exhibit(name, result.at(), last, result.plot)
+    if name in ("weigh", "overlap") and timed:
+        some = _spaced(table, 6).drop("p25", "p75")
+        return _exhibit(
+            name,
+            result,
+            some,
+            result.plot,
+            "The table shows six of the times." * (some.height < table.height),
         )
-    elif name == "calibration":
-        yield _exhibit(name, result, result.summary().head(6).drop("z"), result.plot)._replace(
-            caption=f"{result.title}: the strata that fit worst"
+    if name == "calibration":
+        return _exhibit(
+            name,
+            result,
+            result.summary().head(6).drop("z"),
+            result.plot,
+            "The table shows the strata that fit worst.",
         )
-    elif name in ("fit", "censoring_fit", "msm"):
-        table = result.table
-        if (
-            table.height > MOST_ROWS and timed
-        ):  # the ratios and plots say more than a coefficient for each time
-            table = table.sort(pl.col("term").str.contains("[T.", literal=True), maintain_order=True).head(12)
-        exhibit = _exhibit(name, result, table)
-        yield exhibit._replace(
-            notes=[f"{table.height} of {result.table.height:,} coefficients are shown."]
-            * (table.height < result.table.height)
-            + list(exhibit.notes)
-        )
-    else:
-        yield _exhibit(
-            name, result, draw=result.plot if name in ("weigh", "overlap", "sensitivity", "compare") else None
-        )
+    if name in _MODELS and timed and table.height > MOST_ROWS:
+        # The odds ratios and plots say more than a coefficient for each time.
+        some = table.sort(pl.col("term").str.contains("[T.", literal=True), maintain_order=True).head(12)
+        return _exhibit(name, result, some, None, f"12 of {table.height:,} coefficients are shown.")
+    return _exhibit(
+        name, result, None, result.plot if name in ("weigh", "overlap", "sensitivity", "compare") else None
+    )
 
 
 _PLAN = (
@@ -197,7 +203,7 @@ def sections(contents: Contents) -> list[Section]:
             exhibits += (
                 _odds_ratios(results)
                 if name == "odds_ratios"
-                else [e for own in results for e in _exhibits(name, own, timed)]
+                else [_from_result(name, own, timed) for own in results]
             )
         absent = [
             f"No {name.replace('_', ' ')}: {contents.absent[name]}"

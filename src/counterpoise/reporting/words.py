@@ -16,7 +16,7 @@ from counterpoise.effects.contrasts import Effect
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.sensitivity import Analysis, headline
-from counterpoise.errors import count
+from counterpoise.errors import code, count
 from counterpoise.reporting.contents import Contents
 from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT
 from counterpoise.weighting.weights import Source, Weights
@@ -51,7 +51,7 @@ def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:
         is_ratio, scale = main.link != "identity", main.scale.removeprefix("log ")
         meaning = (
             f"{scale.capitalize()} for `{main.formula.response.text}`, for each unit of the term, from the "
-            f"model `{main.formula.text}`."
+            f"model {code(main.formula.text)}."
         )
     elif isinstance(main, RiskCurves):
         meaning = f"{main.at().title}."
@@ -126,9 +126,9 @@ def _model_sentence(source: Source) -> str:
     )
     rows = f" on rows where `{fitted.sample.condition.text}`" if fitted.sample.condition else ""
     numerator = (
-        f", and its weights were stabilised by `{source.numerator.formula}`" if source.numerator else ""
+        f", and its weights were stabilised by {code(source.numerator.formula)}" if source.numerator else ""
     )
-    return f"{what} was modelled{rows} by {how} (`{model.formula}`){numerator}."
+    return f"{what} was modelled{rows} by {how} ({code(model.formula)}){numerator}."
 
 
 def _sentences(contents: Contents) -> Iterator[str]:
@@ -165,7 +165,7 @@ def _sentences(contents: Contents) -> Iterator[str]:
             else f"{result.family} regression with the {result.link} link"
         )
         yield (
-            f"The marginal structural model `{result.formula.text}` was a weighted "
+            f"The marginal structural model {code(result.formula.text)} was a weighted "
             f"{kind}{', at the final time' * result.last_only}."
         )
     for result in results.get("effect", []):

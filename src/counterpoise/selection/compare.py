@@ -11,10 +11,10 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Partition
-from counterpoise.diagnostics.balance import measure
 from counterpoise.diagnostics.covariates import Covariates, covariates_of
 from counterpoise.diagnostics.imbalance import LARGE
 from counterpoise.diagnostics.judged import source_of
+from counterpoise.diagnostics.measure import measure
 from counterpoise.effects.inference import PoissonResample
 from counterpoise.engine.families import IMPOSSIBLE
 from counterpoise.entry import check_number, expect, public
@@ -96,10 +96,9 @@ class Comparison(Result):
                 label="Mean",
             )
             ax.axvline(LARGE, color=style.GREY, linewidth=0.8, linestyle="--")
-            ax.set_yticks(range(len(names)), [style.label(name) for name in names])
+            style.row_labels(ax, names)
             ax.set(
                 xlim=(0, None),
-                ylim=(len(names) - 0.5, -0.5),
                 xlabel="Absolute imbalance over all terms",
                 title=self.heading,
             )

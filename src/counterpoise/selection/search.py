@@ -11,10 +11,10 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Partition
-from counterpoise.diagnostics.balance import Measured, measure
 from counterpoise.diagnostics.covariates import covariates_of
-from counterpoise.diagnostics.findings import size_of
 from counterpoise.diagnostics.imbalance import LARGE
+from counterpoise.diagnostics.measure import Measured, measure
+from counterpoise.diagnostics.misfit import size_of
 from counterpoise.diagnostics.moments import WEIGHT
 from counterpoise.diagnostics.screen import Candidate, screen
 from counterpoise.entry import check_number, public
@@ -73,11 +73,10 @@ class Search(Result):
         names = [f"+ {term}" if term else "Start" for term in path["term"]]
         with style.canvas(ax, style.height_for(names) + 0.3) as ax:
             ax.plot(path["worst"], range(path.height), "o-", color=style.BLUE, markersize=4)
-            ax.set_yticks(range(path.height), [style.label(name) for name in names])
+            style.row_labels(ax, names)
             ax.axvline(LARGE, color=style.GREY, linewidth=0.8, linestyle="--")
             ax.set(
                 xlim=(0, None),
-                ylim=(path.height - 0.5, -0.5),
                 xlabel="Worst imbalance",
                 title="The search path",
             )

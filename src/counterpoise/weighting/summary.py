@@ -118,22 +118,13 @@ def plot(table: pl.DataFrame, times: Times, ax: Any) -> Any:
     from counterpoise import style
 
     arms = sorted(set(table["arm"])) if times.name else table["arm"].to_list()
-    thick = float(np.clip(200 / table.height, 1, 14))
     with style.canvas(ax, 3.4) as ax:
         for i, arm in enumerate(arms):
             own = table.filter(pl.col("arm") == arm)
-            x = np.array([i], dtype=float)
-            if times.name:
-                x = np.array([times.names.index(show(t)) for t in own[:, 0]]) + 0.6 * (
-                    (i + 0.5) / len(arms) - 0.5
-                )
-            ax.vlines(x, own["p01"], own["p99"], color=style.colour(i), linewidth=min(1, thick / 3))
-            ax.vlines(x, own["p25"], own["p75"], color=style.colour(i), linewidth=thick)
-            ax.plot(x, own["median"], "_", color="black", markersize=thick + 2)
+            x = [times.names.index(show(t)) for t in own[:, 0]] if times.name else [i]
             name = style.label(f"Arm {arm}", 20) if times.name and len(arms) > 1 else None
-            ax.plot(
-                [*x, *x], [*own["min"], *own["max"]], ".", color=style.colour(i), markersize=4, label=name
-            )
+            drawn = style.ranges(ax, x, own["p01", "p25", "median", "p75", "p99"], (i, len(arms)), name)
+            ax.plot(drawn, own["min"], ".", drawn, own["max"], ".", color=style.colour(i), markersize=3)
         ax.axhline(1, color=style.GREY, linewidth=0.8, zorder=0)
         style.time_ticks(ax.xaxis, times.names if times.name else arms, times.name or "Arm")
         if not times.name:

@@ -11,7 +11,7 @@ import numpy as np
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles as exact_quantiles
 from counterpoise.entry import check_number, expect, public
-from counterpoise.errors import DataError, DesignError, OptionError, check_choice, count
+from counterpoise.errors import DataError, DesignError, OptionError, check_choice, code, count
 from counterpoise.formula.expression import column, quote
 from counterpoise.formula.terms import parse_formula
 from counterpoise.models.fit import refit
@@ -212,7 +212,7 @@ def _cumulative(source: Source, factors: list[Factor], name: str) -> Weights:
     recipe = Cumulative((*factors, *([Factor(numerator.fitted, 1)] if numerator else [])), source.stage)
     learned = source.model.fitted.learners and source.by_score
     weights = from_recipe(source, recipe, name, "a learner's scores" if learned else None)
-    return replace(weights, remarks=(f"Stabilised by `{numerator.formula}`.",) if numerator else ())
+    return replace(weights, remarks=(f"Stabilised by {code(numerator.formula)}.",) if numerator else ())
 
 
 def from_recipe(source: Source, recipe: Recipe, name: str, unstackable: str | None) -> Weights:
