@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.regroup import Holding, Plan, RegroupedStore, Summary, assemble
-from counterpoise.data.sources import Source
-from counterpoise.data.stores import PARTITION_ROWS, partition_count
+from counterpoise.data.stores import PARTITION_ROWS, Panel, partition_count
 from counterpoise.data.times import Times
 from counterpoise.data.values import Levels
 
@@ -23,19 +22,13 @@ _MOST_BATCHES = 64  # the shuffle has a task for each batch and partition
 class ClusterStore(RegroupedStore):
     """Every partition is the result of a task, so the scheduler can remake it if a worker dies."""
 
-    def __init__(
-        self,
-        source: Source,
-        id: str | None,
-        time: str | None,
-        times: Times | None,
-        names: Sequence[str],
-        client: Any,
-    ) -> None:
+    def __init__(self, panel: Panel, names: Sequence[str], client: Any) -> None:
         self.client, self.threads = client, max(2, sum(client.nthreads().values()))
         self.holdings: list[Any] = []
-        wanted = max(partition_count(source.n_rows, None), min(self.threads, source.n_rows // 100 + 1))
-        super().__init__(source, id, time, times, names, wanted)
+        wanted = max(
+            partition_count(panel.source.n_rows, None), min(self.threads, panel.source.n_rows // 100 + 1)
+        )
+        super().__init__(panel, names, wanted)
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self.client.submit(function, *arguments, pure=False)

@@ -11,8 +11,8 @@ import numpy as np
 from counterpoise.data.files import open_source
 from counterpoise.data.partition import Partition
 from counterpoise.data.progress import tracked
-from counterpoise.data.sources import JoinedSource, Source, has
-from counterpoise.data.stores import STREAM_ABOVE_ROWS, Local, MemoryStore, Store, hash_ids, mix
+from counterpoise.data.sources import JoinedSource, has
+from counterpoise.data.stores import STREAM_ABOVE_ROWS, Local, MemoryStore, Panel, Store, hash_ids, mix
 from counterpoise.data.times import Times
 from counterpoise.entry import serial_blas
 from counterpoise.errors import DataError, OptionError
@@ -111,25 +111,23 @@ def open_cohort(
         source.find(name)
     if source.n_rows == 0:
         raise DataError("The data has no rows. Check the file, and any filter applied to it.")
-    return Cohort(_store(source, id, time, names, executor, times), executor)
+    return Cohort(_store(Panel(source, id, time, times), names, executor), executor)
 
 
-def _store(
-    source: Source, id: str | None, time: str | None, names: list[str], executor: Any, times: Times | None
-) -> Store:
+def _store(panel: Panel, names: list[str], executor: Any) -> Store:
     if executor is None or isinstance(executor, Local):
         settings = executor or Local()
-        large = source.streams and source.n_rows > STREAM_ABOVE_ROWS
+        large = panel.source.streams and panel.source.n_rows > STREAM_ABOVE_ROWS
         if not (large if settings.stream is None else settings.stream):
-            return MemoryStore(source, id, time, times, names, settings)
+            return MemoryStore(panel, names, settings)
         from counterpoise.data.disk import DiskStore
 
-        return DiskStore(source, id, time, times, names, settings)
+        return DiskStore(panel, names, settings)
     if not hasattr(executor, "scheduler_info"):
         raise OptionError(f"executor= takes cp.Local(...) or a Dask Client, not a {type(executor).__name__}.")
     from counterpoise.data.cluster import ClusterStore
 
-    return ClusterStore(source, id, time, times, names, executor)
+    return ClusterStore(panel, names, executor)
 
 
 def _run(task: Callable[[Partition], T], part: Partition) -> T:

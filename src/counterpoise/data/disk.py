@@ -16,9 +16,8 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.progress import tracked
 from counterpoise.data.regroup import Holding, Plan, RegroupedStore, Summary, assemble
 from counterpoise.data.scratch import private_folder, writing
-from counterpoise.data.sources import Batch, Source
-from counterpoise.data.stores import PARTITION_ROWS, Local, partition_count
-from counterpoise.data.times import Times
+from counterpoise.data.sources import Batch
+from counterpoise.data.stores import PARTITION_ROWS, Local, Panel, partition_count
 from counterpoise.result import Array
 
 T = TypeVar("T")
@@ -28,22 +27,12 @@ Spill = tuple[Path, list[int]]  # a batch's file, and where each partition's pie
 class DiskStore(RegroupedStore):
     """One file for each partition and column."""
 
-    def __init__(
-        self,
-        source: Source,
-        id: str | None,
-        time: str | None,
-        times: Times | None,
-        names: Sequence[str],
-        settings: Local,
-    ) -> None:
+    def __init__(self, panel: Panel, names: Sequence[str], settings: Local) -> None:
         self.settings, self._folder = settings, private_folder(settings.temp_dir)
         self.folder = Path(self._folder.name)
         self._types: dict[tuple[int, str], np.dtype[Any]] = {}
         try:
-            super().__init__(
-                source, id, time, times, names, partition_count(source.n_rows, settings.partition_rows)
-            )
+            super().__init__(panel, names, partition_count(panel.source.n_rows, settings.partition_rows))
         except BaseException:
             self._folder.cleanup()
             raise

@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Layout, Partition, arrange
-from counterpoise.data.sources import Batch, Source
-from counterpoise.data.stores import Store, assign, check_keys, checksum, unstable_source
+from counterpoise.data.sources import Batch
+from counterpoise.data.stores import Panel, Store, assign, check_keys, checksum, unstable_source
 from counterpoise.data.times import MAX_TIMES, Times, distinct
 from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen
 from counterpoise.result import Array
@@ -99,17 +99,9 @@ def assemble(
 class RegroupedStore(Store):
     """Partitions that are made in two steps: split every batch, then assemble every partition."""
 
-    def __init__(
-        self,
-        source: Source,
-        id: str | None,
-        time: str | None,
-        times: Times | None,
-        names: Sequence[str],
-        wanted: int,
-    ) -> None:
-        super().__init__(source, id, time)
-        self._imposed, self._wanted, self._anchors = times, wanted, self.keys or list(names)
+    def __init__(self, panel: Panel, names: Sequence[str], wanted: int) -> None:
+        super().__init__(panel)
+        self._wanted, self._anchors = wanted, self.keys or list(names)
         self._checksum: int | None = None
         self.load(names)
 
@@ -122,7 +114,7 @@ class RegroupedStore(Store):
             raise unstable_source()
         if first:
             seen = [s.times for s in summaries if s.times is not None]
-            self.settle_times(pl.concat(seen).unique() if seen else None, self._imposed)
+            self.settle_times(pl.concat(seen).unique() if seen else None)
             self.filled = np.flatnonzero(sizes).tolist()
             self.n_partitions = len(self.filled)
         for name in names:

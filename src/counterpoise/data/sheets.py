@@ -58,7 +58,7 @@ class SheetSource(Source):
             cells = cells.str.strip_chars()
             return cells.set(cells == "", None)
         if numbers.null_count() > cells.null_count() or self.likely_decimal != ".":
-            cells = cells.str.strip_chars()
+            cells = cells.str.strip_chars().str.replace(r"^\u2212(\d)", "-${1}")  # a typeset minus sign
             cells = cells.set(cells.is_in(_MISSING).fill_null(False), None)
             numbers = self._numbers(cells)
         if numbers.null_count() > cells.null_count():

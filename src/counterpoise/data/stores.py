@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -157,6 +157,15 @@ def checksum(frame: pl.DataFrame, first_row: int = 0) -> int:
     )
 
 
+class Panel(NamedTuple):
+    """A table, the columns that index it, and any times imposed on it by another cohort."""
+
+    source: Source
+    id: str | None
+    time: str | None
+    times: Times | None
+
+
 class Store:
     """The partitions of one cohort."""
 
@@ -164,20 +173,20 @@ class Store:
     n_partitions: int
     remembers = False  # whether partitions keep what they compute from one pass to the next
 
-    def __init__(self, source: Source, id: str | None, time: str | None) -> None:
-        self.source, self.id, self.time = source, id, time
-        self.keys = [name for name in (id, time) if name is not None]
+    def __init__(self, panel: Panel) -> None:
+        self.source, self.id, self.time, self._imposed = panel
+        self.keys = [name for name in (self.id, self.time) if name is not None]
         self.levels: dict[str, Levels] = {}
         self.loaded: list[str] = []
         self.categories: set[str] = set()  # columns whose type says that they are categories
         self.complete: set[str] = set(self.keys)  # columns with nothing missing
 
-    def settle_times(self, seen: pl.Series | None, imposed: Times | None) -> None:
+    def settle_times(self, seen: pl.Series | None) -> None:
         """Learn the times, or check that they are among those of another cohort."""
-        self.times = imposed or (ONE_TIME if seen is None else learn_times(seen))
-        if imposed is not None and seen is not None:
+        self.times = self._imposed or (ONE_TIME if seen is None else learn_times(seen))
+        if self._imposed is not None and seen is not None:
             for label in seen:
-                imposed.position(label)
+                self._imposed.position(label)
 
     def settle_levels(self, name: str, labels: set[str], dtype: pl.DataType) -> None:
         """Put a text column's labels in order."""
@@ -199,23 +208,16 @@ class MemoryStore(Store):
 
     remembers = True
 
-    def __init__(
-        self,
-        source: Source,
-        id: str | None,
-        time: str | None,
-        times: Times | None,
-        names: Sequence[str],
-        settings: Local,
-    ) -> None:
-        super().__init__(source, id, time)
+    def __init__(self, panel: Panel, names: Sequence[str], settings: Local) -> None:
+        super().__init__(panel)
+        source, id, time, _ = panel
         self.settings = settings
         self.arrays: dict[str, Array] = {}
         self._anchors = self.keys or list(names)
         self._anchor = source.read(self._anchors)
         keys = self._anchor if self.keys else pl.DataFrame()
         check_keys(keys)
-        self.settle_times(distinct(keys[time]) if time else None, times)
+        self.settle_times(distinct(keys[time]) if time else None)
         groups = self._split(
             keys[id] if id else None, partition_count(source.n_rows, settings.partition_rows)
         )

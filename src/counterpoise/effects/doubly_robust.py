@@ -77,15 +77,12 @@ def doubly_robust(
     )
     directions = augmented.solution.inverse.solve(gradient)
 
-    def influence(part: Partition) -> Array:
+    def direct(part: Partition) -> Array:
         members, predicted, _ = augmented.predictions(part)
-        direct = members * (predicted - values[:, None])
-        return np.asarray(
-            (through_weights(part) + direct + directions @ augmented.solution.person_scores(part))
-            / sizes[:, None]
-        )
+        through_model = directions @ augmented.solution.person_scores(part)
+        return np.asarray((members * (predicted - values[:, None]) + through_model) / sizes[:, None])
 
-    return Estimates(values, inference.covariance(influence)), notes
+    return Estimates(values, inference.covariance(through_weights.through(np.diag(1 / sizes), direct))), notes
 
 
 def _outcome_problem(

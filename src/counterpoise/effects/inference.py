@@ -115,12 +115,12 @@ class Inference:
         clusters = partial(_cluster_keys, self.cluster) if self.cluster else None
         matched = self.weights.matched
         if matched is None or not self.by_set:
-            return outer_sum(self.cohort, influence, clusters)
+            return np.asarray(outer_sum(self.cohort, influence.of, clusters) + influence.smoothing)
         # Two-way clustering: by matched set, plus by person, less what both count.
-        by_row = self.cohort.gather(lambda part: influence(part)[:, part.rows.person])
+        by_row = self.cohort.gather(lambda part: influence.of(part)[:, part.rows.person])
         members = by_row[:, matched.rows] * matched.shares
         sets = np.array([np.bincount(matched.sets, row) for row in members])
-        return np.asarray(sets @ sets.T + outer_sum(self.cohort, influence) - members @ members.T)
+        return np.asarray(sets @ sets.T + outer_sum(self.cohort, influence.of) - members @ members.T)
 
     def bootstrap(self, estimate: Callable[[Weighing], T]) -> tuple[list[T], list[str]]:
         """An estimate from each resample that fits, and a note on those that do not."""

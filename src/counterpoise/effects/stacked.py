@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,20 +23,37 @@ from counterpoise.result import Array
 from counterpoise.weighting.recipes import Dependence
 
 Equation = Callable[[Partition], Iterator[RowScores]]  # weighted scores, from the last time to the first
-Influence = Callable[[Partition], Array]  # a row for each quantity, a column for each person
+
+
+class Influence(NamedTuple):
+    """Each person's (columns) influence on some quantities (rows), and any variance that smoothing adds."""
+
+    of: Callable[[Partition], Array]
+    smoothing: Array
+
+    def through(self, directions: Array, direct: Callable[[Partition], Array | float]) -> Influence:
+        """The influence on linear combinations of the quantities, with each person's direct part added."""
+        own = self.of
+        return Influence(
+            lambda part: directions @ own(part) + direct(part), directions @ self.smoothing @ directions.T
+        )
 
 
 def stacked_influence(
     cohort: Cohort, dependences: list[Dependence], equation: Equation, size: int
 ) -> Influence:
     """The influence function of `size` equations. Without dependences, the weights count as known."""
-    corrections = []
+    corrections, smoothing = [], np.zeros((size, size))
     derivatives = cohort.total(partial(_derivatives, dependences, equation, size)) if dependences else ()
     for dependence, (derivative, in_spread) in zip(dependences, derivatives, strict=True):
         solution = dependence.factor.fitted.solution
         assert solution is not None
-        corrections.append((dependence, solution.inverse.solve(derivative), in_spread))
-    return partial(_influence, corrections, equation, size)
+        directions = solution.inverse.solve(derivative)
+        corrections.append((dependence, directions, in_spread))
+        if penalised := dependence.factor.fitted.smoothing:
+            # A penalty steadies the slopes by biasing them. Read as a prior, it says how large that bias is.
+            smoothing += directions @ penalised.penalty @ directions.T
+    return Influence(partial(_influence, corrections, equation, size), smoothing)
 
 
 def _derivatives(

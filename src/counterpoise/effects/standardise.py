@@ -90,10 +90,10 @@ def standardise(
     predict = predictor(solution)
     assert through_fit is not None
 
-    def total_influence(part: Partition) -> Array:
-        total: Array = directions @ through_fit(part)
+    def through_covariates(part: Partition) -> Array:
+        direct = np.zeros((len(values), part.n_people))
         for people, counts, own in predictions(predict, part, None, False) if world.has_covariates else ():
-            total[:, people] += (own.values - values[:, None]) * counts / size
-        return total
+            direct[:, people] = (own.values - values[:, None]) * counts / size
+        return direct
 
-    return Estimates(known, inference.covariance(total_influence))
+    return Estimates(known, inference.covariance(through_fit.through(directions, through_covariates)))

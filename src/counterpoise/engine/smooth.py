@@ -28,6 +28,7 @@ class Smoothing(NamedTuple):
     strengths: Array
     degrees: Array
     total_degrees: float
+    penalty: Array
 
 
 def solve_smooth(
@@ -90,9 +91,8 @@ def solve_smooth(
         used = np.maximum(space.n_times - 1 - shrunk, 1e-12)
         updated = np.where(used < 0.01, np.inf, used / np.maximum(steps, 1e-300))
         updated = np.clip(updated, 1e-3 * scales, _STIFFEST * scales)
-        if (np.abs(np.log(updated / strengths)) * used).max() < 1e-4 and np.abs(
-            np.log(updated / strengths)
-        ).max() < 1:
+        moves = np.abs(np.log(updated / strengths))
+        if (moves * used).max() < 1e-4 and moves.max() < 1:
             break
         strengths = updated
     value = objective(cohort, problem)(start, False).value
@@ -102,6 +102,10 @@ def solve_smooth(
             Information.of(structure(cohort, problem, False).information.dense() + penalty(strengths))
         )
     smoothing = Smoothing(
-        predictors, strengths, space.n_times - shrunk, float(optimum.inverse.rank - shrunk.sum())
+        predictors,
+        strengths,
+        space.n_times - shrunk,
+        float(optimum.inverse.rank - shrunk.sum()),
+        penalty(strengths),
     )
     return Solution(problem, start, value, optimum.inverse, aliasing), smoothing

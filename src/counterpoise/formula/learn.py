@@ -224,7 +224,7 @@ def _refuse_stray_text(cohort: Cohort, sample: Sample, node: Node, names: Sequen
     """A numeric column must not become a category because of a stray cell."""
     words = [name for name in names if not spells_number(name.replace(",", "."))]
     numeric = len(names) - len(words)
-    if words and numeric >= max(2, len(words)):
+    if words and numeric >= 2:
 
         def is_stray(part: Partition) -> Array:
             values = sample.scope(part).value(node)
