@@ -11,8 +11,30 @@ import counterpoise as cp
 from counterpoise.cli import main
 from counterpoise.command import study
 
-PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))) if re.search("```(python|sh|toml)", page.read_text())]
-LAYERS = ["errors", "entry", "result", "style", "simulation", "data", "formula", "engine", "models", "weighting", "diagnostics", "effects", "selection", "reporting", "command", "cli", "__main__"]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
+    if re.search("```(python|sh|toml)", page.read_text())
+]
+LAYERS = [
+    "errors",
+    "entry",
+    "result",
+    "style",
+    "simulation",
+    "data",
+    "formula",
+    "engine",
+    "models",
+    "weighting",
+    "diagnostics",
+    "effects",
+    "selection",
+    "reporting",
+    "command",
+    "cli",
+    "__main__",
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

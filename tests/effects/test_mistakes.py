@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from support import PANEL, RIGHT, by_term, close, people
+from support import PANEL, RIGHT, by_term, close, people, same_tables
 
 import counterpoise as cp
 
@@ -168,7 +168,108 @@ def test_rows_after_an_event_are_refused(visits):
     )
     for analysis in (
         lambda: cp.msm("event ~ cum(a)", weights, family="cox"),
-        lambda: cp.risk_curves(cp.msm("event ~ t + cum(a)", weights, family="binomial")),
+        lambda: cp.msm("event ~ t + cum(a)", weights, family="binomial"),
     ):
         with pytest.raises(cp.DataError, match="after the person's `event`"):
             analysis()
+
+
+def test_people_who_never_face_the_decision_belong_to_neither_arm():
+    table = people().with_columns(a=pl.col("a") * (pl.col("x") < 0.5))
+    weights, alone = (
+        cp.weigh(cp.fit("a ~ x + z", table, at_risk="x < 0.5")),
+        cp.weigh(cp.fit("a ~ x + z", table.filter(pl.col("x") < 0.5))),
+    )
+    same_tables(*(cp.contrast(cp.msm("y ~ a * x", own)) for own in (weights, alone)))
+    assert "never at risk" in repr(cp.effect(weights, "y"))
+
+
+def test_treatment_outside_the_rows_at_risk_must_follow_from_history(visits):
+    def analyse(table, condition, terms="cum(a)"):
+        return cp.msm(
+            f"y ~ C(t) + {terms}", cp.weigh(cp.fit("a ~ l + age", table, **PANEL, at_risk=condition))
+        )
+
+    with pytest.raises(cp.DesignError, match="depending on `l`"):
+        analyse(visits.with_columns(a=pl.col("a") * (pl.col("l") < 0.8)), "l < 0.8")
+    with pytest.raises(cp.DesignError, match=r"baseline\(a\)"):
+        analyse(visits, "first()")
+    analyse(visits, "first()", "baseline(a)")
+    analyse(visits.with_columns(a=pl.col("a") * (pl.col("t") < 3)), "t < 3")
+    carried = visits.with_columns(
+        a=pl.when(pl.col("l") < 0.8).then("a").forward_fill().fill_null(0).over("id")
+    )
+    with pytest.warns(cp.CounterpoiseWarning, match="depends on `l`"):
+        analyse(carried, "l < 0.8")
+
+
+def test_an_event_is_not_an_end_of_study_outcome_or_a_mean():
+    table = cp.simulate(1000, outcome="event").with_columns(
+        pl.col("a").first().over("id"), ever=pl.col("event").max().over("id")
+    )
+    weights = cp.weigh(cp.fit("a ~ l", table, **PANEL, at_risk="first()"))
+    for outcome in ("event", "ever"):
+        with pytest.raises(cp.DesignError, match="survivors only"):
+            cp.effect(weights, outcome)
+    with pytest.raises(cp.OptionError, match="risk_curves"):
+        cp.contrast(cp.msm("event ~ a + t", weights))
+
+
+@pytest.mark.parametrize(("untreated", "treated"), [(1, 2), (2, 1), (1, 0)])
+def test_a_treatments_own_labels_come_first(visits, untreated, treated):
+    started = visits.with_columns(pl.col("a").cum_max().over("id"))
+    relabelled = started.with_columns(pl.col("a").replace_strict([0, 1], [untreated, treated]))
+    results = [
+        cp.contrast(
+            cp.msm(
+                f"y ~ C(t) + cum(a == {one})",
+                cp.weigh(cp.fit("a ~ l", table, **PANEL, treated=one, absorbing=True)),
+            ),
+            one,
+            zero,
+        )
+        for table, zero, one in ((relabelled, untreated, treated), (started, 0, 1))
+    ]
+    close(*(result.table["estimate"] for result in results))
+
+
+@pytest.mark.parametrize(
+    ("numerator", "terms"),
+    [("C(n)", "a + n"), ("x", "a + a:x"), ("x", "a + I(x > 0)"), ("x * z", "a + x + z")],
+)
+def test_a_weaker_form_of_the_numerator_is_refused(numerator, terms):
+    model = cp.fit("a ~ x * z + C(n)", people().with_columns(n=pl.int_range(pl.len()) % 3))
+    weights = cp.weigh(model, stabilize=numerator)
+    with pytest.raises(cp.DesignError, match="weaker form"):
+        cp.msm(f"y ~ {terms}", weights)
+    assert cp.msm("y ~ a + C(n) + bs(x, df=4) * C(z)", weights).table.height == 13
+    assert cp.effect(weights, "y", adjust="x + z").table.height == 3
+
+
+def test_time_since_entry_counts_as_time(visits):
+    late = visits.with_columns(t=pl.col("t") + pl.col("id") % 3, visit=pl.col("t"))
+    weights = cp.weigh(cp.fit("a ~ C(visit) * l + lag(a)", late, **PANEL), stabilize="~ C(visit) + lag(a)")
+    close(
+        cp.msm("y ~ C(visit) + cum(a)", weights).table["estimate"],
+        cp.msm("y ~ C(t) + cum(a)", cp.weigh(cp.fit("a ~ C(t) * l + lag(a)", visits, **PANEL))).table[
+            "estimate"
+        ],
+    )
+
+
+def test_a_later_model_inherits_the_coding_and_the_cuts(visits):
+    table = visits.with_columns(
+        pl.col("a").replace_strict([0, 1], ["placebo", "drug"]),
+        l=pl.when((pl.col("id") % 9 > 0) | (pl.col("t") != 2)).then("l"),
+    )
+    model = cp.fit(RIGHT, table, **PANEL, treated="drug", missing="drop")
+    loss = cp.fit("dropout() ~ cum(a)", model)
+    assert loss.arm_sizes[1] == table["l"].null_count()
+    assert "missing" not in cp.diagnose(cp.weigh(model) * cp.weigh_censoring(loss)).table["check"]
+
+
+def test_a_filled_covariate_brings_its_indicator():
+    table = people().with_columns(x=pl.when(pl.int_range(pl.len()) % 9 > 0).then("x"))
+    result = cp.msm("y ~ a + x", cp.weigh(cp.fit("a ~ x + z", table, missing="indicator"), stabilize="x"))
+    assert result.table["term"][-1] == "missing(x)"
+    close(cp.contrast(result).table["estimate"][-1], by_term(result)["a"])

@@ -58,10 +58,12 @@ def _fit_options(study: Study, section: Treatment | Censoring) -> dict[str, Any]
     return options
 
 
-def _model(study: Study, section: Treatment | Censoring, cohort: Cohort) -> cp.Model:
+def _model(
+    study: Study, section: Treatment | Censoring, cohort: Cohort, earlier: cp.Model | None = None
+) -> cp.Model:
     options = _fit_options(study, section)
     if section.coefficients is None:
-        return cp.fit(section.formula, cohort, **options)
+        return cp.fit(section.formula, earlier or cohort, **options)
     return cp.from_coefficients(section.formula, section.coefficients, cohort, **options)
 
 
@@ -120,7 +122,9 @@ def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
         }
         extras.append(cp.compare({"[treatment]": weights, **others}))
     for section in study.censoring:
-        weights *= cp.weigh_censoring(_model(study, section, cohort), **section.options("stabilize", "when"))
+        weights *= cp.weigh_censoring(
+            _model(study, section, cohort, model), **section.options("stabilize", "when")
+        )
     if study.truncate:
         weights = cp.truncate(weights, **study.truncate.options())
 

@@ -101,7 +101,7 @@ def diagnose(weights: Weights, *, event: str | None = None) -> Findings:
             *_positivity(weights, source),
             *misfit(weights, source),
             *_overlap(weights, source),
-            *_size(source.model),
+            *_size(weights, source.model),
         ]
         prefix = (
             ""
@@ -169,7 +169,7 @@ def _overlap(weights: Weights, source: Source) -> Iterator[Finding]:
         )
 
 
-def _size(model: Model) -> Iterator[Finding]:
+def _size(weights: Weights, model: Model) -> Iterator[Finding]:
     fitted, arms = model.fitted, len(model.fitted.response.arms)
     if fitted.solution and arms:
         rarer = model.arm_sizes.min()
@@ -181,7 +181,8 @@ def _size(model: Model) -> Iterator[Finding]:
                 f"({ratio:.1f} each), so the "
                 'weights may be erratic. Use fewer terms, method="smooth" or method="firth".',
             )
-    if model.census.cut_rows and not fitted.sample.exclusions:
+    weighed_for = any(source.model.fitted.response.node.op == "dropout" for source in weights.sources)
+    if model.census.cut_rows and not fitted.sample.exclusions and not weighed_for:
         yield Finding(
             "warning",
             "missing",
@@ -252,7 +253,8 @@ def _follow_up(weights: Weights, event: str | None) -> Iterator[Finding]:
             "warning",
             "follow-up",
             f"Late entry: {count(late, 'person enters', 'people enter')} after the first time, so their "
-            "earlier treatment is unseen. Consider measuring time from entry.",
+            "earlier treatment is unseen. Measure time from entry, or add C(cum(1)), the visit number, to "
+            "both models.",
         )
     if left:
         unless = "" if event else " Unless they had the event,"

@@ -181,7 +181,7 @@ def contrast(
     notes = [
         result.inference.description,
         *result.remarks,
-        *means.notes,
+        *compared(means, [(0, 1)], scale).notes,
         *(caution for strategy in strategies for caution in strategy.cautions),
         "n is how many people followed the strategy.",
     ]

@@ -10,10 +10,10 @@ import numpy as np
 from counterpoise.data.partition import Partition
 from counterpoise.effects.arms import ArmCells, one_decision_model, weighted_rows
 from counterpoise.effects.checks import check_design
-from counterpoise.effects.contrasts import SCALES, Effect, effect_table
+from counterpoise.effects.contrasts import SCALES, Effect, compared, effect_table
 from counterpoise.effects.doubly_robust import doubly_robust
 from counterpoise.effects.inference import Estimates, Inference, choose_inference
-from counterpoise.effects.msm import outcome_rows
+from counterpoise.effects.outcomes import outcome_rows, undecided
 from counterpoise.entry import expect, public
 from counterpoise.errors import OptionError, check_choice, count
 from counterpoise.formula.expression import Node, call, column
@@ -81,7 +81,7 @@ def _effect(
     subgroup = None if by is None else call("C", column(by))
     formula = Formula(node, ((), *([(subgroup,)] if subgroup else [])), outcome)
     sample, census = outcome_rows(weights, formula, True)
-    cautions = check_design(weights, formula, sample, True)
+    cautions = check_design(weights, formula, sample, True, stabilised=not adjust)
     levels = (
         learn(cohort, sample, [subgroup], census.by_time > 0).context.states[subgroup]
         if subgroup
@@ -128,7 +128,7 @@ def _effect(
     return Effect(
         heading,
         table,
-        [inference.description, *notes, *cautions, *means.notes],
+        [inference.description, *undecided(weights), *notes, *cautions, *compared(means, pairs, scale).notes],
         inference,
         scale,
         means,

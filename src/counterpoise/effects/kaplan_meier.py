@@ -19,7 +19,7 @@ from counterpoise.effects.durations import (
 )
 from counterpoise.effects.grid import make_grid, still_followed
 from counterpoise.effects.inference import Estimates, Inference, choose_inference
-from counterpoise.effects.msm import check_range, outcome_rows
+from counterpoise.effects.outcomes import check_range, outcome_rows, undecided
 from counterpoise.entry import expect, public
 from counterpoise.errors import OptionError
 from counterpoise.formula.expression import column
@@ -142,7 +142,7 @@ def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequen
     return RiskCurves(
         f"Weighted Kaplan-Meier risk of `{event}`",
         event,
-        (*notes, *cautions, *grid.notes),
+        (*undecided(weights), *notes, *cautions, *grid.notes),
         inference,
         names,
         *shape,

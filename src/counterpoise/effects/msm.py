@@ -11,9 +11,11 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Partition
-from counterpoise.effects import checks
+from counterpoise.effects.checks import check_design
+from counterpoise.effects.courses import Course, check_course, course_of
 from counterpoise.effects.durations import cox_equation, read_durations, solve_cox
 from counterpoise.effects.inference import Estimates, Inference, choose_inference
+from counterpoise.effects.outcomes import check_range, outcome_rows, undecided
 from counterpoise.effects.stacked import Influence
 from counterpoise.engine.covariance import sandwich
 from counterpoise.engine.families import Family, Gaussian, LinearBinomial, LogBinomial, Logistic, Poisson
@@ -22,16 +24,13 @@ from counterpoise.engine.solution import Reported, Solution
 from counterpoise.engine.solve import pose, solve
 from counterpoise.entry import public
 from counterpoise.errors import (
-    DataError,
-    DesignError,
     OptionError,
     check_choice,
     count,
     listing,
 )
-from counterpoise.formula.evaluate import Context
-from counterpoise.formula.expression import Node, call, check_history, column
-from counterpoise.formula.sample import Census, Sample, refuse_missing, take_census
+from counterpoise.formula.expression import Node, call, column
+from counterpoise.formula.sample import Census
 from counterpoise.formula.terms import Formula, parse_formula
 from counterpoise.models.checks import check_lags, refuse_separation
 from counterpoise.models.fitted import Resample
@@ -76,7 +75,7 @@ class Msm(Result):
     link: str
     last_only: bool
     duration: Node | None
-    course: checks.Course | None
+    course: Course | None
     census: Census
     solution: Solution
     influence: Influence | None  # on the estimating equations; None under the bootstrap
@@ -101,9 +100,7 @@ class Msm(Result):
     @property
     def is_survival(self) -> bool:
         """Whether the outcome is an event that ends follow-up."""
-        return self.family == "cox" or (
-            self.family != "gaussian" and self.course is not None and self.course.is_survival
-        )
+        return self.family == "cox" or (self.course is not None and self.course.is_survival)
 
     @cached_property
     def reported(self) -> Reported:
@@ -274,19 +271,20 @@ def fit_msm(
     if family == "cox":
         baseline = [(), *([(call("C", column(cohort.time)),)] if cohort.time else [])]
         full = replace(formula.only([*baseline, *formula.terms]), text=formula.text)
-    sample, census = outcome_rows(weights, full, last_only, [span] if span else [])
+    # A covariate that was filled in for the treatment model is filled in here too, with its indicator.
+    fills = {
+        a: v
+        for a, v in weights.model.fitted.sample.context.fills.items()
+        if a in formula.atoms and a not in outcome.atoms
+    }
+    full = replace(full.plus((call("missing", atom),) for atom in fills), text=formula.text)
+    sample, census = outcome_rows(weights, full, last_only, [span] if span else [], fills)
     repeated = census.people < census.by_time.sum()
     check_range(weights, sample, outcome, family)
-    course = checks.course_of(cohort, sample, outcome) if repeated else None
-    if course and course.copies and not course.changes:
-        raise DesignError(
-            f"`{outcome.text}` never changes within anyone, so it looks like one outcome copied onto every "
-            "row, where "
-            'it would be paired with unfinished histories. Pass rows="last".'
-        )
-    if course and (family == "cox" or (family != "gaussian" and course.is_survival)):
-        checks.check_survival(weights, outcome, sample, course)
-    cautions = checks.check_design(weights, full, sample, not repeated)
+    course = course_of(cohort, sample, outcome) if repeated else None
+    if course:
+        check_course(weights, outcome, sample, course, family)
+    cautions = check_design(weights, full, sample, not repeated)
 
     def weighted(weighing: Weighing) -> Callable[[Partition], Array]:
         return lambda part: weighing.values(part)[sample.rows(part).index]
@@ -331,43 +329,11 @@ def fit_msm(
         solution,
         influence,
         replicates,
-        (*remarks, *cautions),
+        (*undecided(weights), *remarks, *cautions),
         cautions,
         redo,
     )
     return Msm(inference, formula, family, link, *parts)
-
-
-def outcome_rows(
-    weights: Weights, formula: Formula, last_only: bool, also: Sequence[Node] = ()
-) -> tuple[Sample, Census]:
-    """The rows of positive weight, once it is known that nothing needed is missing on them."""
-    cohort, weighing, outcome = weights.cohort, weights.weighing, formula.response
-    assert outcome is not None
-    for node in (outcome, *formula.factors):
-        check_history(node, cohort.time)
-    cohort.require([*formula.columns, *(name for node in also for name in node.columns)])
-    codings = {
-        name: own
-        for source in weights.sources
-        for name, own in source.model.fitted.sample.context.codings.items()
-    }
-    sample = Sample(Context(codings)).within(lambda part: weighing.values(part) > 0)
-    if last_only:
-        sample = sample.within(lambda part: part.rows.time == len(part.times) - 1)
-    census = take_census(cohort, sample, [*outcome.atoms, *formula.atoms, *also])
-    if census.people < 2:
-        raise DataError(
-            f"Only {count(census.people, 'person has', 'people have')} an outcome with a positive weight. "
-            "Check the data."
-        )
-    remedy = "Model the loss with cp.weigh_censoring, so that those rows weigh 0"
-    refuse_missing(
-        census,
-        remedy
-        + ('; for an end-of-study outcome, pass rows="last".' if cohort.time and not last_only else "."),
-    )
-    return sample, census
 
 
 def _duration_column(time: str | None, family: str, last_only: bool, duration: str | None) -> Node | None:
@@ -376,26 +342,3 @@ def _duration_column(time: str | None, family: str, last_only: bool, duration: s
     if family == "cox" and (last_only or (time is None and duration is None)):
         raise OptionError('family="cox" needs all rows of long data, or duration= with one row per person.')
     return column(duration) if duration else None
-
-
-def check_range(weights: Weights, sample: Sample, outcome: Node, family: str) -> None:
-    """Refuse an outcome that the family cannot have."""
-
-    def outside(part: Partition) -> Array:
-        y = sample.scope(part).number(outcome)
-        allowed = (
-            np.abs(y) < 1e100
-            if family == "gaussian"
-            else (y >= 0) & (y < 1e100)
-            if family == "poisson"
-            else (y == 0) | (y == 1)
-        )
-        return np.asarray(sample.uses(part) & ~allowed)
-
-    n, example = weights.cohort.find(outside)
-    if n:
-        wanted = {"gaussian": "a finite number", "poisson": "0 or more"}.get(family, "0 or 1")
-        raise DataError(
-            f'For family="{family}", `{outcome.text}` must be {wanted}, and is not on {count(n, "row")}, '
-            f"for example {example}. Recode it, or choose another family."
-        )

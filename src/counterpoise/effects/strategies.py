@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from counterpoise.data.partition import Partition, made_up
-from counterpoise.data.values import show
+from counterpoise.data.values import label_number, show
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import DesignError, OptionError, count, suggest, warn
 from counterpoise.formula.design import Design
@@ -66,7 +66,10 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
     def tally(part: Partition) -> Array:
         a, time = response.everywhere(sample.scope(part)), part.rows.time
         a = np.where(np.isnan(a), a[part.baseline_rows], a) if once else a
-        follows, seen = a == course[time], weighing.values(part) > 0
+        follows, seen = (
+            a == course[time],
+            (weighing.values(part) > 0) & (sample.ever_uses(part) if once else True),
+        )
         placed = seen & (part.lag(follows, True))
         return part.rows.sum_by_time(np.array([seen & (part.cum(~follows) == 0), placed, placed & follows]))
 
@@ -84,7 +87,11 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
                     f"{placed[time]:,.0f} could have. The data say nothing about this strategy: give a "
                     "sequence that people do follow."
                 )
-        if not followers[until] and np.ptp(course[: until + 1]) == 0 and not model.absorbing:
+        if (
+            not followers[until]
+            and np.ptp(course[: until + 1]) == 0
+            and (followers[0] or not model.absorbing)
+        ):
             cautions.append(
                 f"Nobody followed `{name}` to {times.describe([until])}, so its estimate rests on the "
                 "model's form."
@@ -106,10 +113,10 @@ def _plain_name(response: Response, given: Any) -> str:
 def _arm(response: Response, value: Any) -> float:
     words = {"always": 1, "never": 0} if len(response.arms) == 2 else {} if response.arms else {"never": 0}
     label = show(float(value) if isinstance(value, bool | np.bool_) else value)
-    if len(response.arms) == 2 and response.arms != ("0", "1") and label in ("0", "1"):
-        return float(label)  # formulas see the treatment as 0 and 1 too
     if label in response.arms or label in words:
         return float(response.arms.index(label) if label in response.arms else words[label])
+    if len(response.arms) == 2 and (number := label_number(label)) is not None and number in (0, 1):
+        return number
     if response.arms or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
         raise OptionError(
             f"{value!r} is not a strategy. "
@@ -194,26 +201,29 @@ def make_world(result: Msm) -> World:
     by_time = {}
     for name in (node.options[0] for node, role in roles.items() if role.kind == "time"):
         seen = cohort.total(partial(_first_of_each_time, name))
-        by_time[name] = np.array([seen[time][0] for time in range(len(cohort.times))])
+        by_time[name] = np.array([min(seen[time])[1] for time in range(len(cohort.times))])
     names = {name for factor in design.formula.factors for name in factor.columns}
     has_covariates = bool(names - {cohort.time, *treatment.columns, *by_time})
     return World(design, fitted.response, by_time, has_covariates, weights.weighing, target_of(weights))
 
 
 def _first_of_each_time(name: str, part: Partition) -> dict[int, list[Any]]:
-    values = part.fetch(name)
-    return {step.time: [values[step.rows.start]] for step in part.rows.steps}
+    """A column's value at each time, from the person who entered earliest."""
+    values, entry = part.fetch(name), part.rows.time[part.baseline_rows]
+    rows = {step.time: step.rows.start + int(np.argmin(entry[step.rows])) for step in part.rows.steps}
+    return {time: [(entry[row], values[row])] for time, row in rows.items()}
 
 
 def target_of(weights: Weights) -> Callable[[Partition], Array]:
     """How much each row belongs to the estimand's population."""
     fitted, recipe, estimand = weights.model.fitted, weights.weighing.recipe, weights.estimand
-    focal = focal_arm(weights.model, estimand)
+    focal, once = focal_arm(weights.model, estimand), weights.model.one_decision
 
     def share(part: Partition) -> Array:
+        decides = fitted.sample.ever_uses(part) if once else True
         if estimand == "ATE":
-            return fitted.sample.kept(part).astype(float)
-        own = np.exp(recipe.log(part, TREATMENT))
+            return np.asarray(fitted.sample.kept(part) & decides, dtype=float)
+        own = np.exp(recipe.log(part, TREATMENT)) * decides
         return np.asarray(
             own
             if focal is None

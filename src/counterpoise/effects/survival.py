@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.effects.checks import check_survival
+from counterpoise.effects.courses import check_survival
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.durations import (
     cox_equation,

@@ -73,8 +73,8 @@ class Scope:
         words = [repr(level) for level, number in zip(values.levels, numbers, strict=True) if number is None]
         if words:
             raise DataError(
-                f"`{node.text}` is used as a number, but holds {listing(words)}. Correct those cells, or "
-                "leave them empty if the value is missing."
+                f"`{node.text}` is used as a number, but holds {listing(words)}. Correct or empty those "
+                f"cells, or compare with a label, as in ({node.source} == {words[0]})."
             )
         return values.recode([number or 0.0 for number in numbers])
 
@@ -149,16 +149,23 @@ class Scope:
             return Labels(
                 reduce(lambda codes, _: part.lag(codes, code), range(k), values.codes.astype(int)), levels
             )
-        start = self._constant(fill, node.args[0]) if isinstance(fill, str) else fill or 0
+        start = 0 if fill is None else self._constant(fill, node.args[0])
         return reduce(lambda lagged, _: part.lag(lagged, start), range(k), values)
 
-    def _constant(self, label: str, other: Node) -> float:
-        """What a quoted label means beside a numeric expression."""
-        codings = [self.context.codings.get(name, {}) for name in other.columns]
-        number = next((coding[label] for coding in codings if label in coding), label_number(label))
-        if number is None:
-            raise FormulaError(f"`{other.text}` holds numbers, so it cannot equal {label!r}. Give a number.")
+    def _constant(self, value: str | float, other: Node) -> float:
+        """What a number or quoted label means beside an expression. A treatment's labels come first."""
+        coding = self._coding(other)
+        number = coding.get(show(value), label_number(value) if isinstance(value, str) else value)
+        if number is None or (coding and number not in (0, 1)):
+            known = suggest(show(value), coding) if coding else "Give a number."
+            raise FormulaError(f"`{other.text}` cannot equal {show(value)}. {known}")
         return number
+
+    def _coding(self, node: Node) -> Mapping[str, float]:
+        """The labels behind a recoded treatment, or its lag or baseline."""
+        if node.op in ("lag", "baseline", "I"):
+            return self._coding(node.args[0])
+        return self.context.codings.get(node.options[0], {}) if node.op == "column" else {}
 
     def _compare(self, node: Node) -> Array:
         compare = _COMPARISONS[node.op]
@@ -182,10 +189,14 @@ class Scope:
             positions = {level: i for i, level in enumerate(dict.fromkeys(left.levels + right.levels))}
             a, b = (side.recode([positions[level] for level in side.levels]) for side in (left, right))
         else:
+            if node.op not in ("==", "!=") and any(map(self._coding, node.args)):
+                raise FormulaError(
+                    f"In `{node.text}`, compare the treatment with one of its values, using == or !=."
+                )
             a, b = (
-                np.full(len(self.part), self._constant(arg.options[0], other))
-                if arg.op == "value" and isinstance(side, Labels)
-                else self.number(arg) if isinstance(side, Labels) else side
+                np.full(len(self.part), self._constant(arg.options[0], other)) if arg.op == "value"
+                else self.number(arg) if isinstance(side, Labels)
+                else side
                 for arg, other, side in zip(node.args, node.args[::-1], sides, strict=True)
             )  # fmt: skip
         return np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b))

@@ -75,6 +75,10 @@ class Sample:
         rows = self.rows(part)
         return part.spread(rows, np.ones(len(rows), dtype=bool))
 
+    def ever_uses(self, part: Partition) -> Array:
+        """Whether any row of each row's person is used."""
+        return np.asarray(np.bincount(self.rows(part).person, minlength=part.n_people)[part.rows.person] > 0)
+
     def numbers(self, node: Node, part: Partition) -> Array:
         """An expression's value on the rows used."""
         return self.scope(part).number(node)[self.rows(part).index]

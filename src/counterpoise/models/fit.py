@@ -54,7 +54,8 @@ def fit(
         Such as ``"a ~ C(t) * (l + lag(a)) + age * sex"``.
     data : table, path, DataFile or Model
         A pandas, Polars or Arrow table, a LazyFrame, a file, or a folder or glob of Parquet files. An
-        earlier model stands for its own data, id and time, which are then not read or grouped again.
+        earlier model stands for its data, id and time, which are then not read again. Its treatment keeps
+        its coding, and ``dropout()`` counts the histories that it cut short.
     id, time : str, optional
         The columns that identify the person and the visit, for data with several rows per person.
     treated : optional
@@ -142,16 +143,26 @@ def prepare(
     expect(sampling_weights, (str, type(None)), "the name of a column for sampling_weights=")
     sampling = None if sampling_weights is None else column(sampling_weights)
     variance = check_variance(variance or ("robust" if sampling else "model"), sampling)
-    if isinstance(data, Model):
+    earlier = data.fitted.sample if isinstance(data, Model) else None
+    if earlier:
         data, id, time = data.cohort, id or data.cohort.id, time or data.cohort.time
     parsed, node, condition = read_formula(formula, at_risk, absorbing, id, time)
     names = [*parsed.columns, *(name for extra in (condition, sampling) if extra for name in extra.columns)]
     cohort = open_cohort(data, id, time, names, executor)
-    if gaps == "error":
+    # dropout() must see as lost whatever an earlier model of the same rows cut short.
+    inherited = (
+        (lambda part: ~earlier.kept(part),)
+        if earlier and node.op == "dropout" and (earlier.cut_by or earlier.cut_at_gaps or earlier.exclusions)
+        else ()
+    )
+    if gaps == "error" and not (earlier and inherited and earlier.cut_at_gaps):
         checks.refuse_gaps(cohort)
     response, context = Response(node, ()), Context()
     if family == "binomial":
         response, context = binary_response(cohort, node, treated)
+    if earlier:  # the treatment is 0 and 1 in the models that follow it too
+        others = {name: own for name, own in earlier.context.codings.items() if name not in node.columns}
+        context = Context({**others, **context.codings})
 
     observed = [atom for own in (node.args if node.op == "dropout" else [node]) for atom in own.atoms]
     needed = [*observed, *parsed.atoms, *filter(None, [sampling])]
@@ -159,7 +170,11 @@ def prepare(
         own for own in (*needed, *filter(None, [condition])) if not set(own.columns) <= cohort.store.complete
     ]
     sample = Sample(
-        context, condition, tuple(cut_by) if missing == "drop" else (), gaps == "censor" and cohort.gaps > 0
+        context,
+        condition,
+        tuple(cut_by) if missing == "drop" else (),
+        gaps == "censor" and cohort.gaps > 0,
+        inherited,
     )
     sample = without_safe_rows(sample, node)
     census, remarks = take_census(cohort, sample, needed), list[str]()
@@ -254,7 +269,8 @@ def read_formula(
     assert parsed.response is not None
     conditions = [parse_expression(at_risk)] if at_risk is not None else []
     if absorbing:
-        conditions.append(parse_expression(f"lag({parsed.response.source}) == 0"))
+        untreated = parse_expression(f"not lag({parsed.response.source})")
+        conditions.append(replace(untreated, text=f"lag({parsed.response.source}) == 0"))
     text = " and ".join(condition.text for condition in conditions)
     condition = (
         Node("and", tuple(conditions), (), text) if len(conditions) > 1 else next(iter(conditions), None)

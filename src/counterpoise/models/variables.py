@@ -130,9 +130,14 @@ def _evidence(
         x = np.where(scope.cut, np.nan, x)
     start = x[part.baseline_rows]
     changes = int(np.count_nonzero(np.abs(x - start) > 0))
-    ranges = np.full((2, len(part.times)), np.nan)
+    # The lowest and highest value at each time, on the study's clock and on the time since entry.
+    ranges = np.full((2, 2, len(part.times)), np.nan)
     for step in part.rows.steps:
-        ranges[:, step.time] = np.fmin.reduce(x[step.rows]), np.fmax.reduce(x[step.rows])
+        ranges[..., step.time] = [[np.fmin.reduce(x[step.rows])], [np.fmax.reduce(x[step.rows])]]
+    if (entry := part.rows.time[part.baseline_rows]).any():
+        ranges[:, 1] = np.nan
+        for extreme, own in zip((np.fmin, np.fmax), ranges[:, 1], strict=True):
+            extreme.at(own, part.rows.time - entry, x)
     misses = np.ones(len(_HISTORIES))
     if treatment is not None:
         a = as_numbers(scope.value(treatment))
@@ -152,7 +157,7 @@ def _evidence(
 def _role(changes: int, ranges: list[Array], misses: Array, starts: set[float]) -> Role:
     if not changes:
         return Role("baseline" if misses[_HISTORIES.index("treatment")] else "treatment")
-    if not (np.fmax.reduce(ranges)[1] > np.fmin.reduce(ranges)[0]).any():
+    if not (np.fmax.reduce(ranges)[1] > np.fmin.reduce(ranges)[0]).any(axis=1).all():
         return Role("time")
     kinds = [kind for kind, missed in zip(_HISTORIES, misses, strict=True) if not missed]
     return Role(kinds[0], kinds[0] == "past" and len(starts) > 1) if kinds else Role("varying")
