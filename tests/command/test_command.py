@@ -292,7 +292,7 @@ def test_files_of_format_1_still_open():
     assert main(["run", "stored/study.toml"]) == 0
     stored, today = results("stored"), results()
     for name in set(stored) - {"format", "about"}:
-        assert set(stored[name][0]) <= set(today[name][0])
+        assert set().union(*stored[name]) <= set().union(*today[name])
     close(*(pl.DataFrame(own["msm"])[:, 1:] for own in (stored, today)))
     old, new = (pl.read_parquet(f"{own}/weights.parquet") for own in ("stored", "results"))
     assert old.schema == new.schema

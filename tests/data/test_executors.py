@@ -116,7 +116,9 @@ def test_quantiles_are_exact(executor):
 def test_a_worker_that_dies_changes_nothing(months, monkeypatch):
     from distributed import Client
 
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    with Client(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as client:
         expected = cp.fit(RIGHT, months, **PANEL, executor=client).table
         victim, passes, total = min(client.run(os.getpid).values()), [], Cohort.total
 

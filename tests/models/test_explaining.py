@@ -155,3 +155,12 @@ def test_tests_hold_their_size():
     for method in ("lr", "wald", "score", "robust"):
         statistics = [cp.common_slope_test(model, method=method).table["statistic"][0] for model in models]
         assert abs(np.mean(statistics) - 3) < 3 * np.sqrt(6 / 100)
+
+
+def test_a_given_model_needs_no_response_until_it_is_weighed():
+    model = cp.from_coefficients("a ~ x", {"Intercept": -1, "x": 1}, pl.DataFrame({"x": [0, 1]}))
+    assert "were given" in repr(model)
+    with pytest.raises(cp.DataError, match="no `a`"):
+        _ = model.loglik
+    with pytest.raises(cp.DataError, match="no column `a`"):
+        cp.weigh(model)

@@ -115,7 +115,8 @@ class Inference:
         clusters = partial(_cluster_keys, self.cluster) if self.cluster else None
         matched = self.weights.matched
         if matched is None or not self.by_set:
-            return np.asarray(outer_sum(self.cohort, influence.of, clusters) + influence.smoothing)
+            total: Array = outer_sum(self.cohort, influence.of, clusters) + influence.smoothing
+            return influence.inflation * total
         # Two-way clustering: by matched set, plus by person, less what both count.
         by_row = self.cohort.gather(lambda part: influence.of(part)[:, part.rows.person])
         members = by_row[:, matched.rows] * matched.shares

@@ -26,16 +26,18 @@ Equation = Callable[[Partition], Iterator[RowScores]]  # weighted scores, from t
 
 
 class Influence(NamedTuple):
-    """Each person's (columns) influence on some quantities (rows), and any variance that smoothing adds."""
+    """Each person's (columns) influence on some quantities (rows), and what smoothing costs in variance."""
 
     of: Callable[[Partition], Array]
     smoothing: Array
+    inflation: float
 
     def through(self, directions: Array, direct: Callable[[Partition], Array | float]) -> Influence:
         """The influence on linear combinations of the quantities, with each person's direct part added."""
         own = self.of
-        return Influence(
-            lambda part: directions @ own(part) + direct(part), directions @ self.smoothing @ directions.T
+        return self._replace(
+            of=lambda part: directions @ own(part) + direct(part),
+            smoothing=directions @ self.smoothing @ directions.T,
         )
 
 
@@ -43,7 +45,7 @@ def stacked_influence(
     cohort: Cohort, dependences: list[Dependence], equation: Equation, size: int
 ) -> Influence:
     """The influence function of `size` equations. Without dependences, the weights count as known."""
-    corrections, smoothing = [], np.zeros((size, size))
+    corrections, smoothing, inflation = [], np.zeros((size, size)), 1.0
     derivatives = cohort.total(partial(_derivatives, dependences, equation, size)) if dependences else ()
     for dependence, (derivative, in_spread) in zip(dependences, derivatives, strict=True):
         solution = dependence.factor.fitted.solution
@@ -53,7 +55,10 @@ def stacked_influence(
         if penalised := dependence.factor.fitted.smoothing:
             # A penalty steadies the slopes by biasing them. Read as a prior, it says how large that bias is.
             smoothing += directions @ penalised.penalty @ directions.T
-    return Influence(partial(_influence, corrections, equation, size), smoothing)
+            # Smoothing is used where people are few. D then fits their scores partly by chance, as a
+            # regression does, and takes too much off the variance.
+            inflation += penalised.total_degrees / cohort.n_people
+    return Influence(partial(_influence, corrections, equation, size), smoothing, inflation)
 
 
 def _derivatives(

@@ -11,6 +11,7 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort, open_cohort
 from counterpoise.data.files import open_source
+from counterpoise.data.partition import Partition
 from counterpoise.data.sources import has
 from counterpoise.engine.families import Logistic
 from counterpoise.engine.problem import Problem
@@ -19,6 +20,7 @@ from counterpoise.entry import expect, public
 from counterpoise.errors import DataError, OptionError, listing, suggest
 from counterpoise.formula.design import make_design
 from counterpoise.formula.evaluate import Context
+from counterpoise.formula.expression import Node
 from counterpoise.formula.sample import Sample, refuse_missing, take_census
 from counterpoise.models import checks
 from counterpoise.models.fit import left_out, read_formula, without_safe_rows
@@ -92,10 +94,17 @@ def from_coefficients(
     by_time = design.time_columns([c.time_part for c in design.coefficients]) * values
     np.add.at(slopes[:, 0].T, [c.predictor for c in design.coefficients], by_time.T)
     space = Space(design)
-    problem = Problem(design, space, Logistic(), partial(response.values, sample))
+    outcomes = partial(response.values, sample) if observed else partial(_refuse_absent, node)
+    problem = Problem(design, space, Logistic(), outcomes)
     fitted = Fitted(problem, response, "ml", given=space.reduce(slopes))
     return Model(
         cohort, fitted, census, "binomial", "model", None, absorbing, tuple(left_out(cohort, census))
+    )
+
+
+def _refuse_absent(response: Node, part: Partition) -> Array:
+    raise DataError(
+        f"This needs the treatment that people had, and the data have no `{response.text}`. Add that column."
     )
 
 

@@ -209,7 +209,9 @@ class Model(Result):
                 f"{count(self.n_rows, 'row')} at risk, {size}, "
                 f"{count(self.fitted.design.active.sum(), 'time')}"
             )
-        return f"{kind} model: {self.formula}\n{size}; log-likelihood {self.loglik:,.2f}"
+        if self.fitted.given is None:
+            size += f"; log-likelihood {self.loglik:,.2f}"
+        return f"{kind} model: {self.formula}\n{size}"
 
     @property
     def notes(self) -> tuple[str, ...]:
