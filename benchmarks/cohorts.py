@@ -45,7 +45,7 @@ def by_time(table, names):
     ]
 
 
-def timed(job, budget=4.0, most=7):
+def timed(job, budget=4.0, most=15):
     """The best time of as many runs as fit in the budget, and the last result."""
     times = []
     while len(times) < most and sum(times) < budget:

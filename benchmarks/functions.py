@@ -1,15 +1,16 @@
 """Every public function and the command, at three sizes, from four kinds of input and in awkward shapes."""
 
-import os
 import subprocess
 import sys
 import tempfile
+import time
 import tracemalloc
 import warnings
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import psutil
 from cohorts import PANEL, by_time, free_slopes, timed, visits
 
 import counterpoise as cp
@@ -109,13 +110,17 @@ def command(data):
         "--outcome",
         "y ~ C(t) + cum(a)",
     ]
-    with subprocess.Popen(
-        [sys.executable, "-m", "counterpoise", "run", data, "--out", data.parent / "out", *options],
-        stdout=subprocess.DEVNULL,
-    ) as process:
-        seconds, (_, status, usage) = timed(lambda: os.wait4(process.pid, 0), most=1)
-    assert status == 0
-    return seconds, usage.ru_maxrss / 1e3
+    line = [sys.executable, "-m", "counterpoise", "run", data, "--out", data.parent / "out", *options]
+
+    def run():
+        peak, process = 0, psutil.Popen(line, stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+        assert process.returncode == 0
+        return peak / 1e6
+
+    return timed(run, most=1)
 
 
 def main(sizes=SIZES):

@@ -44,6 +44,14 @@ def test_variants_of_a_csv(tmp_path, name):
     same_tables(fit(tmp_path, VARIANTS[name]), cp.fit(FORMULA, TABLE), 1e-12)
 
 
+@pytest.mark.parametrize(
+    "ending", ['1,1,"a,b",0\n', '1,1,"a,b,c"\n\n', '1,1,"a,"b",0,1\n1,1,"a', "Total\n\n"]
+)
+def test_a_separator_in_quotes_hides_no_short_line(tmp_path, ending):
+    with pytest.raises(cp.DataError, match="the header has 5"):
+        fit(tmp_path, TABLE.write_csv(quote_style="non_numeric") + ending)
+
+
 def test_gzip_and_what_was_assumed(tmp_path):
     model = fit(tmp_path, gzip.compress(("Title\n" + VARIANTS["decimal comma"]).encode()), name="data.csv.gz")
     same_tables(model, cp.fit(FORMULA, TABLE), 1e-12)

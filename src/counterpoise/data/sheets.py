@@ -121,11 +121,12 @@ def read_delimited(
     header_row: int | None,
 ) -> Source:
     """Read a CSV or TSV file. The header is the first row that holds the wanted columns."""
-    lines = io.StringIO(read_text(path, MAX_TEXT_BYTES, "Convert it to Parquet."), newline=None)
-    top = list(islice(lines, max(_HEADER_SEARCH, header_row or 0)))
+    content = read_text(path, MAX_TEXT_BYTES, "Convert it to Parquet.").encode()
+    content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in content else content
+    top = list(islice(io.BytesIO(content), max(_HEADER_SEARCH, header_row or 0)))
     with reading(path, [csv.Error]):
         candidates = [
-            (next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark, row)
+            (next(csv.reader([line.decode()], delimiter=mark, skipinitialspace=True), []), mark, row)
             for row, line in enumerate(top)
             for mark in ([separator] if separator else SEPARATORS)
             if header_row in (None, row + 1)
@@ -133,17 +134,16 @@ def read_delimited(
     if not candidates:
         raise DataError(f"{path} has no header row. Check the file and any header_row setting.")
     header, mark, row = max(candidates, key=lambda candidate: _score(candidate[0], wanted))
-    body = "".join(top[row + 1 :]) + lines.read()
+    content = content[sum(map(len, top[: row + 1])) :]
     schema = {str(position): pl.String for position in range(len(header))}
     try:
-        cells = pl.read_csv(
-            body.encode(), has_header=False, separator=mark, schema=schema, raise_if_empty=False
-        )
-        even = body.count(mark) == cells.height * (len(header) - 1) and '"' not in body
+        cells = pl.read_csv(content, has_header=False, separator=mark, schema=schema, raise_if_empty=False)
+        regular = _is_regular(content, cells, mark)
     except pl.exceptions.PolarsError:
-        even = False
-    if not even:  # Polars pads a short line without saying so
-        cells = pl.DataFrame(_checked_rows(path, body, mark, len(header), row + 1), schema, orient="row")
+        regular = False
+    if not regular:
+        rows = _checked_rows(path, content.decode(), mark, len(header), row + 1)
+        cells = pl.DataFrame(rows, schema, orient="row")
     source = SheetSource(path, header, cells, text, decimal)
     source.likely_decimal = decimal or (None if mark == ";" else ".")
     mark_used = decimal or (
@@ -154,6 +154,19 @@ def read_delimited(
         f"decimal {'comma' if mark_used == ',' else 'point'}, header on line {row + 1}.",
     )
     return source
+
+
+def _is_regular(body: bytes, cells: pl.DataFrame, mark: str) -> bool:
+    """Whether every line had all its cells, simply quoted. Polars pads a short line without saying so."""
+    blank_at_end = len(body[-1000:]) - len(body[-1000:].rstrip(b"\n")) - 1
+    expected = (cells.height - max(blank_at_end, 0)) * (cells.width - 1)
+    if b'"' in body:
+        opened = body.startswith(b'"') + body.count(b'\n"') + body.count(f'{mark}"'.encode())
+        stray = any(cells.select(pl.all().str.contains('"', literal=True).any()).row(0))
+        if stray or body.count(b'"') != 2 * opened:
+            return False
+        expected += sum(cells.select(pl.all().str.count_matches(mark, literal=True).sum()).row(0))
+    return body.count(mark.encode()) == expected and not body.endswith(mark.encode())
 
 
 def _checked_rows(path: Path, body: str, mark: str, width: int, skipped: int) -> list[list[str]]:

@@ -20,6 +20,7 @@ from counterpoise.entry import expect
 from counterpoise.errors import DataError, DesignError, OptionError
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import Node, call
+from counterpoise.formula.matrix import Matrix
 from counterpoise.formula.sample import Census, Sample, refuse_missing, take_census
 from counterpoise.formula.terms import Formula, parse_formula
 from counterpoise.models.fitted import Fitted
@@ -60,7 +61,7 @@ def doubly_robust(
         return _Augmented(solve(cohort, own, near), unstabilised(weighing), cells, target, n_arms)
 
     augmented = fitted(weights.weighing, None)
-    totals, sizes, gradient, undetermined = cohort.total(augmented.sums)
+    (totals, sizes), (gradient, undetermined) = cohort.total(augmented.sums), cohort.total(augmented.gradient)
     if undetermined:
         raise DesignError(
             "The outcome model cannot predict for everyone under each arm: an arm lacks some level. Use "
@@ -69,7 +70,7 @@ def doubly_robust(
     values, notes = totals / sizes, [f"The outcome model is `{problem.design.formula.text}`."]
     if inference.kind == "bootstrap":
         draws, failures = inference.bootstrap(
-            lambda own: np.divide(*cohort.total(fitted(own, augmented.solution).sums)[:2])
+            lambda own: np.divide(*cohort.total(fitted(own, augmented.solution).sums))
         )
         return Estimates(values, draws=np.array(draws)), notes + failures
     through_weights = inference.influence(
@@ -78,7 +79,7 @@ def doubly_robust(
     directions = augmented.solution.inverse.solve(gradient)
 
     def direct(part: Partition) -> Array:
-        members, predicted, _ = augmented.predictions(part)
+        members, predicted = augmented.members(part), augmented.predictions(part)
         through_model = directions @ augmented.solution.person_scores(part)
         return np.asarray((members * (predicted - values[:, None]) + through_model) / sizes[:, None])
 
@@ -132,49 +133,50 @@ class _Augmented:
     target: RowValues
     n_arms: int
 
-    def predictions(self, part: Partition) -> tuple[Array, Array, list[tuple[Array, Array]]]:
-        """By cell, each row's weight in the target and its prediction; by arm, the predictors and slopes."""
-        return part.remember(self, "predictions", lambda: self._predictions(part))
+    def _under(self, arm: int, part: Partition) -> Matrix:
+        """The outcome model's predictors if everyone had this arm."""
+        design, treatment = self.solution.problem.design, self.cells.treatment
+        given = treatment.response.set_to(np.full(len(part), float(arm)))
+        return design.build(Scope(part, design.sample.context, given), treatment.sample.rows(part))
 
-    def _predictions(self, part: Partition) -> tuple[Array, Array, list[tuple[Array, Array]]]:
-        problem, treatment = self.solution.problem, self.cells.treatment
-        rows = treatment.sample.rows(part)
-        means, pieces = [], []
-        for arm in range(self.n_arms):
-            given = treatment.response.set_to(np.full(len(part), float(arm)))
-            matrix = problem.design.build(Scope(part, problem.design.sample.context, given), rows)
-            eta = self.solution.eta_on(matrix)
-            means.append(part.spread(rows, problem.family.mean(eta)))
-            pieces.append((matrix.full(), problem.family.slope(eta)))
+    def members(self, part: Partition) -> Array:
+        """By cell, each row's weight in the target."""
         groups = self.cells.groups(part) == np.arange(self.cells.size)[:, None] // self.n_arms
-        members = np.where(
-            groups & treatment.sample.uses(part), self.target(part) * self.weighing.base(part), 0
-        )
-        return members, np.tile(means, (self.cells.size // self.n_arms, 1)), pieces
+        counted = groups & self.cells.treatment.sample.uses(part)
+        return np.where(counted, self.target(part) * self.weighing.base(part), 0)
+
+    def predictions(self, part: Partition) -> Array:
+        """By cell, each row's predicted outcome."""
+
+        def predict(arm: int) -> Array:
+            matrix = self._under(arm, part)
+            return part.spread(matrix.rows, self.solution.problem.family.mean(self.solution.eta_on(matrix)))
+
+        by_arm = part.remember(self, "predictions", lambda: [predict(arm) for arm in range(self.n_arms)])
+        return np.tile(by_arm, (self.cells.size // self.n_arms, 1))
 
     def residuals(self, part: Partition) -> Array:
         """The weighted residuals, by cell."""
         problem = self.solution.problem
         y = part.spread(problem.design.sample.rows(part), problem.data(part)[0])
-        return np.asarray(
-            self.cells.flags(part) * self.weighing.values(part) * (y - self.predictions(part)[1])
-        )
+        return np.asarray(self.cells.flags(part) * self.weighing.values(part) * (y - self.predictions(part)))
 
-    def sums(self, part: Partition) -> tuple[Array, Array, Array, int]:
-        """The totals, the targets' sizes, the totals' gradient, and how many predictions are undetermined."""
-        (members, predicted, pieces), index = (
-            self.predictions(part),
-            self.cells.treatment.sample.rows(part).index,
-        )
-        excess = (members - self.cells.flags(part) * self.weighing.values(part))[:, index]
-        gradient = np.array(
-            [pieces[j % self.n_arms][0] @ (row * pieces[j % self.n_arms][1]) for j, row in enumerate(excess)]
-        )
-        needed = members[:, index].any(axis=0)
-        undetermined = sum(int((~self.solution.aliasing.estimable(x.T[needed])).sum()) for x, _ in pieces)
-        return (
-            (members * predicted + self.residuals(part)).sum(axis=1),
-            members.sum(axis=1),
-            gradient,
-            undetermined,
-        )
+    def sums(self, part: Partition) -> tuple[Array, Array]:
+        """The totals, and the targets' sizes."""
+        members = self.members(part)
+        return (members * self.predictions(part) + self.residuals(part)).sum(axis=1), members.sum(axis=1)
+
+    def gradient(self, part: Partition) -> tuple[Array, int]:
+        """The totals' gradient in the outcome model, and how many predictions it does not determine."""
+        solution, index = self.solution, self.cells.treatment.sample.rows(part).index
+        members = self.members(part)[:, index]
+        excess = members - (self.cells.flags(part) * self.weighing.values(part))[:, index]
+        gradient, undetermined = np.zeros((len(excess), solution.problem.space.size)), 0
+        for arm in range(self.n_arms):
+            matrix, own = self._under(arm, part), slice(arm, None, self.n_arms)
+            slope = solution.problem.family.slope(solution.eta_on(matrix))
+            for block in matrix.blocks:
+                gradient[own] += block.project(excess[own, block.rows], slope[block.rows])
+                needed = block.full().T[members[:, block.rows].any(axis=0)]
+                undetermined += int((~solution.aliasing.estimable(needed)).sum())
+        return gradient, undetermined

@@ -10,9 +10,7 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Partition
-from counterpoise.effects.durations import (
-    Clock,
-)
+from counterpoise.effects.durations import Clock
 from counterpoise.errors import OptionError
 from counterpoise.result import Array
 from counterpoise.weighting.weights import Weights

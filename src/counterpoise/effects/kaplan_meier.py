@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.effects.arms import ArmCells, one_decision_model, weighted_rows
+from counterpoise.effects.arms import ArmCells, one_decision_model
 from counterpoise.effects.checks import check_design
 from counterpoise.effects.curves import RiskCurves
-from counterpoise.effects.durations import (
-    from_then_on,
-    make_clock,
-    so_far,
-)
+from counterpoise.effects.durations import from_then_on, make_clock, so_far
 from counterpoise.effects.grid import make_grid, still_followed
 from counterpoise.effects.inference import Estimates, Inference, choose_inference
 from counterpoise.effects.outcomes import check_range, outcome_rows, undecided
+from counterpoise.engine.solution import RowScores
 from counterpoise.entry import expect, public
 from counterpoise.errors import OptionError
 from counterpoise.formula.expression import column
 from counterpoise.formula.learn import Categories
+from counterpoise.formula.matrix import pieces
 from counterpoise.formula.terms import Formula
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Weighing
@@ -117,22 +115,20 @@ def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequen
     else:
         noise = so_far(hazard / survivors)
 
-        def scores(part: Partition) -> Array:
-            reached, every = clock.reached(part), np.zeros((len(values), len(part)))
-            ended = sample.numbers(node, part) * (reached <= grid.reached[:, None])
+        def equation(part: Partition) -> Iterator[RowScores]:
+            rows, events, n_times = sample.rows(part), sample.numbers(node, part), len(grid.reached)
             for i, w in enumerate(by_arm(weighing, part)):
-                residual = (
-                    ended / survivors[i, reached - 1] - noise[i, np.minimum(reached, grid.reached[:, None])]
-                )
-                every[i * len(ended) : (i + 1) * len(ended), sample.rows(part).index] = np.where(
-                    w > 0, survival[i, :, None] * residual * w, 0
-                )
-            return every
+                for _, piece in pieces(rows):
+                    reached = clock.reached(part)[piece]
+                    jumps = np.where(w[piece] > 0, events[piece] / survivors[i, reached - 1], 0)
+                    # Until a person leaves, their residual is that of everyone at risk.
+                    left = reached <= grid.reached[:, None]
+                    residual = np.where(left, jumps - noise[i, reached], -noise[i, grid.reached, None])
+                    residual *= survival[i, :, None] * w[piece]
+                    where = rows.positions(piece), rows.people(piece)
+                    yield RowScores(0, *where, i * n_times + np.arange(n_times), residual)
 
-        risks = Estimates(
-            values,
-            inference.covariance(inference.influence(partial(weighted_rows, sample, scores), len(values))),
-        )
+        risks = Estimates(values, inference.covariance(inference.influence(equation, len(values))))
 
     def redo(other: Weights) -> RiskCurves:
         return _kaplan_meier(replace(inference, weights=other), duration, event, times)
