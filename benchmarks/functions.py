@@ -41,7 +41,7 @@ def jobs(rows, folder):
         ).predict(),
         "fit, smooth": lambda: cp.fit(formula, model, method="smooth").table,
         "fit, firth": lambda: cp.fit(formula, model, method="firth").table,
-        "odds_ratios": lambda: cp.odds_ratios(model, "l"),
+        "odds_ratios": lambda: cp.odds_ratios(cp.recenter(model, {}), "l"),
         "intercepts": lambda: cp.intercepts(model),
         "recenter": lambda: cp.recenter(model, {"age": 50}).table,
         "joint_test": lambda: cp.joint_test(model, "C(t):l"),

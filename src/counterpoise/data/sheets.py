@@ -7,6 +7,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from counterpoise.errors import DataError, count
 
 SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe"}
 MAX_TEXT_BYTES = 2 << 30
+_PIECE_BYTES = 1 << 24
 _HEADER_SEARCH = 100
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "."]
 
@@ -190,7 +192,9 @@ def read_text(path: Path, most: int, remedy: str) -> str:
     """A text file, or a gzip of one, in UTF-8, UTF-16 or Windows-1252."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with reading(path, [EOFError, zlib.error, ValueError]), opener(path, "rb") as file:
-        content = b"" if path.stat().st_size > most else file.read(most + 1)
+        # In pieces, because one read reserves all the memory that it is allowed.
+        pieces = iter(partial(file.read, _PIECE_BYTES), b"")
+        content = b"" if path.stat().st_size > most else b"".join(islice(pieces, most // _PIECE_BYTES + 1))
         if max(len(content), path.stat().st_size) > most:
             raise DataError(f"{path} holds more than {most >> 20:,} MiB of text. {remedy}")
     best = charset_normalizer.from_bytes(

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from counterpoise.data.quantiles import quantiles
+from counterpoise.data.partition import Partition
 from counterpoise.engine.conditioning import mixing_of
 from counterpoise.entry import expect, public
 from counterpoise.errors import OptionError, listing
@@ -49,10 +49,15 @@ def intercepts(model: Model, *, variance: str | None = None) -> Table:
     table = model.estimates(["Intercept"] * len(by_time), contrasts, variance, ratio=False)
     table = table.with_columns(probability=1 / (1 + (-pl.col("estimate")).exp()))
     sample, nodes = fitted.sample, [v.node for v in model.variables if not v.is_category]
-    ranges = quantiles(model.cohort, lambda part: [sample.numbers(node, part) for node in nodes], [0, 1])
+
+    def extremes(part: Partition) -> list[list[float]]:
+        columns = (sample.numbers(node, part) for node in nodes)
+        return [[values.min(initial=np.inf), values.max(initial=-np.inf)] for values in columns]
+
+    ends = np.reshape(list(model.cohort.map(extremes)), (model.cohort.store.n_partitions, len(nodes), 2))
     outside = [
         f"`{node.text}` ({low:g} to {high:g})"
-        for node, (low, high) in zip(nodes, ranges, strict=True)
+        for node, low, high in zip(nodes, ends[..., 0].min(axis=0), ends[..., 1].max(axis=0), strict=True)
         if not low <= model.centres.get(node, 0) <= high
         and node
         in {a for f in fitted.design.formula.factors if f.op not in ("center", "scale") for a in f.atoms}

@@ -25,7 +25,7 @@ from counterpoise.formula.terms import term_name
 from counterpoise.models.cells import Cells, find_cells
 from counterpoise.models.checks import refuse_gaps
 from counterpoise.models.fitted import Fitted
-from counterpoise.models.variables import Variable, describe_variables
+from counterpoise.models.variables import Variable, describe_variables, typical_values
 from counterpoise.result import Array, Result, estimates
 
 
@@ -180,6 +180,11 @@ class Model(Result):
         """The variables that the predictors are made from, apart from time."""
         design = self.fitted.design
         return describe_variables(self.cohort, design.sample, design.formula.factors)
+
+    @cached_property
+    def typical(self) -> dict[Node, tuple[Any, list[Any]]]:
+        """Each variable's central value, and the values to show it at."""
+        return typical_values(self.cohort, self.fitted.sample, self.variables)
 
     @cached_property
     def cells(self) -> Cells:

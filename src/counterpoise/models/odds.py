@@ -12,8 +12,7 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
-from counterpoise.data.partition import Partition, made_up
-from counterpoise.data.quantiles import quantiles
+from counterpoise.data.partition import made_up
 from counterpoise.data.values import Labels, Values, label_number, show
 from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import OptionError, listing, suggest
@@ -86,7 +85,7 @@ def odds_ratios(
     if not len(shown):
         raise OptionError("No decision is made at those times. Choose times that have rows at risk.")
 
-    own, typical = variables[node], _typical(model, list(variables.values()))
+    own, typical = variables[node], {atom: model.typical[atom] for atom in variables}
     terms = [
         term for term in design.formula.terms if any(node in f.atoms and f.op != "missing" for f in term)
     ]
@@ -165,29 +164,6 @@ def _is_linear(factor: Node, atom: Node) -> bool:
     return factor.op in ("I", "center", "scale", "+", "-", "/", "negative") and all(
         _is_linear(a, atom) for a in factor.args
     )
-
-
-def _typical(model: Model, variables: Sequence[Variable]) -> dict[Node, tuple[Any, list[Any]]]:
-    """Each variable's central value, and the values to show it at."""
-    sample = model.fitted.sample
-    continuous = [v.node for v in variables if v.levels is None]
-    discrete = [(v, v.levels) for v in variables if v.levels is not None]
-    quartiles = quantiles(
-        model.cohort, lambda part: [sample.numbers(n, part) for n in continuous], [0.25, 0.5, 0.75]
-    )
-    typical: dict[Node, tuple[Any, list[Any]]] = {
-        node: (float(row[1]), np.unique(row).tolist())
-        for node, row in zip(continuous, quartiles, strict=True)
-    }
-
-    def sizes(part: Partition) -> tuple[Array, ...]:
-        return tuple(
-            np.bincount(v.codes(sample, part), minlength=len(levels.names)) for v, levels in discrete
-        )
-
-    for (variable, levels), n in zip(discrete, model.cohort.total(sizes), strict=True):
-        typical[variable.node] = levels.values[int(np.argmax(n))], levels.values
-    return typical
 
 
 def _comparisons(

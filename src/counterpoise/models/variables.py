@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.data.quantiles import quantiles
 from counterpoise.data.values import Labels, Values, show
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.learn import MAX_LEVELS, Categories, is_time_only
@@ -61,6 +62,30 @@ def describe_variables(
             levels = Categories(tuple(map(show, values)), np.array(values, dtype=float))
         variables.append(Variable(node, levels, bool(labels) or node in declared))
     return variables
+
+
+def typical_values(
+    cohort: Cohort, sample: Sample, variables: Sequence[Variable]
+) -> dict[Node, tuple[Any, list[Any]]]:
+    """Each variable's central value, and the values to show it at."""
+    continuous = [v.node for v in variables if v.levels is None]
+    discrete = [(v, v.levels) for v in variables if v.levels is not None]
+    quartiles = quantiles(
+        cohort, lambda part: [sample.numbers(n, part) for n in continuous], [0.25, 0.5, 0.75]
+    )
+    typical: dict[Node, tuple[Any, list[Any]]] = {
+        node: (float(row[1]), np.unique(row).tolist())
+        for node, row in zip(continuous, quartiles, strict=True)
+    }
+
+    def sizes(part: Partition) -> tuple[Array, ...]:
+        return tuple(
+            np.bincount(v.codes(sample, part), minlength=len(levels.names)) for v, levels in discrete
+        )
+
+    for (variable, levels), n in zip(discrete, cohort.total(sizes), strict=True):
+        typical[variable.node] = levels.values[int(np.argmax(n))], levels.values
+    return typical
 
 
 def _is_condition(factor: Node) -> bool:
