@@ -8,6 +8,7 @@ from support import PANEL
 
 import counterpoise as cp
 from counterpoise import style
+from counterpoise.reporting.words import estimate_lines
 
 RANDOM = np.random.default_rng(0)
 
@@ -93,6 +94,8 @@ def test_pairings(name):
         lambda: cp.e_value(cp.effect(weights, "y", by="sex")),
         lambda: cp.sensitivity(cp.effect(weights, "e", adjust=True, scale="ratio"), [0.05]),
         lambda: cp.report(cp.msm(f"y ~ {history}", weights)),
+        lambda: cp.msm(f"d ~ {history}", weights, family="poisson"),
+        lambda: cp.msm(f"e ~ {history}", weights, family="cox", duration=duration),
     ]
     for options in ({}, {"variance": "bootstrap", "replicates": 10, "cluster": "age"}):
         calls += [
@@ -117,5 +120,7 @@ def test_pairings(name):
             assert result.plot().axes
         if isinstance(result, cp.Report):
             assert "Methods" in result.html
+        if hasattr(result, "inference"):
+            assert estimate_lines(result)[0]
     assert worked >= 10
     assert style.render(weights.plot(), "png").startswith(b"\x89PNG")

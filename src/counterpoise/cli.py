@@ -72,6 +72,8 @@ class Quick:
         ATE, ATT, ATC, ATO or ATM.
     family
         The outcome's family: gaussian, binomial, poisson or cox.
+    duration
+        For cox with one row per person: the column of follow-up times.
     rows
         all, or last for an end-of-study outcome.
     missing
@@ -86,6 +88,7 @@ class Quick:
     treated: str | None = None
     estimand: str | None = None
     family: str | None = None
+    duration: str | None = None
     rows: str | None = None
     missing: str | None = None
 
@@ -112,7 +115,15 @@ def _study(file: Path, quick: Quick, reading: Reading) -> "tuple[Study, str]":
                 {"formula": quick.treatment, "treated": quick.treated, "estimand": quick.estimand},
             ),
             *(("[[censoring]]", {"formula": formula}) for formula in quick.censoring),
-            ("[outcome]", {"formula": quick.outcome, "family": quick.family, "rows": quick.rows}),
+            (
+                "[outcome]",
+                {
+                    "formula": quick.outcome,
+                    "family": quick.family,
+                    "rows": quick.rows,
+                    "duration": quick.duration,
+                },
+            ),
         ],
     )
     return parse_study(text, "the options"), text

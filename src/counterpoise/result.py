@@ -6,6 +6,7 @@ import html
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, cast
 
 import numpy as np
@@ -132,7 +133,7 @@ def cell(value: object, digits: int = 5) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
-    return printable(str(value))
+    return printable(str(value).removesuffix(" 00:00:00" if isinstance(value, datetime) else ""))
 
 
 def text_table(table: pl.DataFrame) -> str:

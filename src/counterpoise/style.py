@@ -98,7 +98,7 @@ def ranges(ax: Any, x: Any, table: pl.DataFrame, series: tuple[int, int], name: 
         ax.plot(x, low, x, high, color=shade, linewidth=0.6)
         ax.plot(x, median, color=shade, linewidth=1.5, label=name)
         return x
-    x, thick = np.add(x, 0.6 * ((index + 0.5) / total - 0.5)), min(12, 160 / (total * max(len(x), 1)))
+    x, thick = np.add(x, 0.6 * ((index % total + 0.5) / total - 0.5)), min(12, 160 / (total * max(len(x), 1)))
     ax.vlines(x, low, high, color=shade, linewidth=1)
     ax.vlines(x, lower, upper, color=shade, linewidth=thick, label=name)
     ax.plot(x, median, "_", color="black", markersize=thick + 1)
@@ -134,7 +134,7 @@ def log_axis(ax: Any, which: str) -> None:
     if high / low > 4:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
     else:
-        axis.set_major_locator(matplotlib.ticker.MaxNLocator(6))
+        axis.set_major_locator(matplotlib.ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
 
@@ -146,14 +146,17 @@ def legend(ax: Any) -> None:
         ax.legend(handles[:16], names[:16], loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
 
 
-def forest(ax: Any, names: Sequence[object], table: pl.DataFrame, null: float) -> None:
+def forest(ax: Any, names: Sequence[object], table: pl.DataFrame, scale: str, is_ratio: bool) -> None:
     """Estimates with their intervals, one above another."""
     rows = np.arange(len(names))
     estimate, low, high = table["estimate", "conf_low", "conf_high"].to_numpy().T
     ax.hlines(rows, low, high, color=BLUE)
     ax.plot(estimate, rows, "o", color=BLUE, markersize=4)
     row_labels(ax, names)
-    ax.axvline(null, color=GREY, linewidth=0.8)
+    ax.axvline(float(is_ratio), color=GREY, linewidth=0.8)
+    ax.set_xlabel(f"{scale.capitalize()} (95% interval)")
+    if is_ratio:
+        log_axis(ax, "x")
 
 
 def height_for(names: Sequence[object]) -> float:

@@ -127,3 +127,14 @@ def test_settings_settle_what_is_ambiguous(tmp_path):
 def test_a_corrupt_file_is_named(tmp_path, suffix):
     with pytest.raises(cp.DataError, match=f"data.{suffix}"):
         fit(tmp_path, bytes(range(256)) * 9, name=f"data.{suffix}")
+
+
+def test_a_labelled_category_does_not_pass_for_a_number(tmp_path):
+    import pyreadstat
+
+    table = cp.simulate(300, times=1).with_columns(race=pl.col("id") % 3 + 1).to_pandas()
+    labels = {"race": {1: "white", 2: "black", 3: "other"}}
+    pyreadstat.write_dta(table, path := tmp_path / "people.dta", variable_value_labels=labels)
+    with pytest.warns(cp.CounterpoiseWarning, match=r"2 = black.*C\(race\)"):
+        cp.fit("a ~ l + race", path)
+    assert not any("labels" in note for note in cp.fit("a ~ l + C(race)", path).notes)

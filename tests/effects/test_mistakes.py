@@ -273,3 +273,27 @@ def test_a_filled_covariate_brings_its_indicator():
     result = cp.msm("y ~ a + x", cp.weigh(cp.fit("a ~ x + z", table, missing="indicator"), stabilize="x"))
     assert result.table["term"][-1] == "missing(x)"
     close(cp.contrast(result).table["estimate"][-1], by_term(result)["a"])
+
+
+@pytest.mark.parametrize("rows", [None, 300])
+def test_an_end_of_a_continuous_predictor_that_is_always_treated(rows):
+    table = people().with_columns(a=pl.max_horizontal("a", pl.col("x") > 1.28))
+    model = cp.fit("a ~ x + z", table, executor=cp.Local(partition_rows=rows))
+    edge = table.filter(a=0)["x"].max()
+    assert cp.positivity(model).table["cell", "n", "status"].rows() == [
+        (f"x > {edge:.6g}", (table["x"] > edge).sum(), "never")
+    ]
+    with pytest.raises(cp.CounterpoiseError, match="never 0 where x > 1.2"):
+        cp.msm("y ~ a", cp.weigh(model))
+    assert cp.effect(cp.weigh(model, estimand="ATC"), "y").table.height == 3
+
+
+def test_poor_overlap_under_a_right_model_is_no_positivity_failure():
+    for seed in range(30):
+        table = cp.simulate(500, times=1, slopes=(4, 4), seed=seed)
+        assert "never" not in cp.positivity(cp.fit("a ~ l + age * sex", table)).table["status"]
+
+
+def test_a_recoded_treatment_says_which_value_counts():
+    result = cp.msm("y ~ a", cp.weigh(cp.fit("a ~ x + z", people(), treated=0)))
+    assert any("counts as 1 where it is 0" in note for note in result.notes)

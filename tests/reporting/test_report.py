@@ -58,3 +58,13 @@ def test_it_loads_in_a_browser(page, tmp_path):
     assert "<title>The effect of a on y</title>" in loaded.stdout
     assert loaded.stdout.count("<svg") >= 5
     assert "<script" not in loaded.stdout
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson", "cox"])
+def test_a_model_on_the_log_scale_opens_with_its_ratio(family):
+    table = cp.simulate(500, times=1, outcome="binary").with_columns(days=pl.col("id") % 40 + 1)
+    weights = cp.weigh(cp.fit("a ~ l", table))
+    result = cp.msm("y ~ a", weights, family=family, duration="days" if family == "cox" else None)
+    ratio = result.table["estimate"].exp()[-1]
+    assert f">{ratio:#.3g}<" in cp.report(result).html
+    assert f"{ratio:.5g}" in repr(result)

@@ -82,3 +82,12 @@ def test_a_learner_is_cross_fitted_by_person(visits):
     assert "learner" in repr(result)
     with pytest.raises(cp.DesignError, match="probability of 0"):
         cp.weigh(cp.fit("a ~ x", people(), method=DecisionTreeClassifier()))
+
+
+@pytest.mark.parametrize("missing", ["indicator", "drop"])
+def test_compare_judges_a_model_on_an_incomplete_variable_that_it_lacks(missing):
+    table = people().with_columns(x=pl.when(pl.int_range(pl.len()) >= 50).then("x"))
+    both = {f: cp.weigh(cp.fit(f, table, missing=missing)) for f in ("a ~ x + z", "a ~ z")}
+    found = cp.compare(both, replicates=2).table
+    assert found["worst_imbalance"][0] < 0.2 < 0.5 < found["worst_imbalance"][1]
+    assert found["aic"].null_count() == (missing == "drop")

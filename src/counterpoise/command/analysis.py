@@ -11,7 +11,7 @@ import counterpoise as cp
 from counterpoise.command.study import Censoring, Study, Treatment
 from counterpoise.data.cohort import Cohort, open_cohort
 from counterpoise.errors import OptionError, count
-from counterpoise.formula.expression import parse_expression
+from counterpoise.formula.expression import is_comparison, parse_expression
 from counterpoise.formula.terms import parse_formula
 from counterpoise.models.fit import prepare
 from counterpoise.result import Result
@@ -33,7 +33,9 @@ def open_study(study: Study, folder: Path, executor: Any) -> Cohort:
     if study.outcome:
         names += parse_formula(study.outcome.formula).columns
     for other in filter(None, (study.outcome, study.effect, study.kaplan_meier, study.from_values)):
-        names += other.options("outcome", "duration", "event", "cluster", "by", "values").values()
+        names += other.options("duration", "cluster", "by", "values").values()
+        # A comparison's columns are read when it is used.
+        names += [text for text in other.options("outcome", "event").values() if not is_comparison(text)]
     file = cp.DataFile(
         folder / Path(study.data).expanduser(), **study.options("separator", "decimal", "header_row", "sheet")
     )

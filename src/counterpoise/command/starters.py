@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from counterpoise.errors import DataError, printable
 from counterpoise.formula.expression import quote
 
 _USUAL_NAMES = {
-    "id": ("id", "pid", "person", "person_id", "patient", "patient_id", "subject"),
+    "id": ("id", "pid", "person", "personid", "patient", "patientid", "subject", "subjectid", "usubjid"),
     "time": ("t", "time", "visit", "wave", "period", "month", "year"),
     "treatment": ("a", "treat", "treated", "treatment", "exposure", "exposed", "trt"),
 }
@@ -53,13 +54,19 @@ def draft_study(file: DataFile, out: Path) -> None:
         and {label_number(show(v).lower()) for v in c.drop_nulls().unique().head(4)} == {0, 1}
     ]
     guess = {
-        role: next((name for name in names if name.casefold() in usual), None)
+        role: next((name for name in names if re.sub(r"[\W_]", "", name.casefold()) in usual), None)
         for role, usual in _USUAL_NAMES.items()
     }
-    treatment = quote(guess["treatment"] or next(iter(binary), "treatment"))
     is_long = bool(
         guess["id"] in table.columns and guess["time"] and table[str(guess["id"])].is_duplicated().any()
     )
+    if is_long:  # a treatment changes within people, and their sex does not
+        binary.sort(
+            key=lambda name: (
+                not table.select((pl.nth(names.index(name)).n_unique().over(guess["id"]) > 1).any()).item()
+            )
+        )
+    treatment = quote(guess["treatment"] or next(iter(binary), "treatment"))
     mark, time = "" if is_long else "# ", quote(guess["time"] or "t")
 
     def described(column: pl.Series) -> str:

@@ -99,7 +99,7 @@ class Contrast(Section):
 
 class RiskCurves(Section):
     strategies: list[Strategy] | dict[str, Strategy] | None = None
-    times: list[float] | None = None
+    times: list[Any] | None = None
 
 
 class Match(Section):

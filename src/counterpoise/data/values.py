@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -69,13 +70,15 @@ def spells_number(label: str) -> bool:
 
 
 def show(value: Any, digits: int = 12) -> str:
-    """A level or time as users write it: `2`, not `2.0`."""
+    """A level or time as users write it: `2`, not `2.0`, and a date without its midnight."""
     if isinstance(value, float | np.floating):
         return (
             str(int(value))
             if float(value).is_integer() and abs(float(value)) < 1e15
             else f"{value:.{digits}g}"
         )
+    if isinstance(value, datetime) and value.time() == datetime.min.time():
+        return str(value.date())
     return str(value)
 
 

@@ -119,7 +119,7 @@ def stratify(cohort: Cohort, covariates: Covariates, groups: int, with_score: bo
     cut_names = [
         [
             f"≤ {own[0]:.12g}",
-            *(f"{a:.12g} to {b:.12g}" for a, b in pairwise(own)),
+            *(f"> {a:.12g} to {b:.12g}" for a, b in pairwise(own)),
             f"> {own[-1]:.12g}",
         ]
         for own in cuts

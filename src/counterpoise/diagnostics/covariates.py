@@ -19,6 +19,7 @@ from counterpoise.formula.matrix import pieces
 from counterpoise.formula.sample import Sample, refuse_missing, take_census
 from counterpoise.formula.terms import parse_formula
 from counterpoise.models.fitted import Fitted
+from counterpoise.models.missing import filled_in
 from counterpoise.models.model import Model
 from counterpoise.models.variables import Variable, describe_variables
 from counterpoise.result import Array
@@ -95,22 +96,14 @@ class Covariates:
 
     def values(self, part: Partition) -> list[Array]:
         """Each variable's numbers, or its codes if its columns are indicators."""
-
-        design, coded = self.fitted.design, {own.variable for own in self.columns if own.level is not None}
+        coded = {own.variable for own in self.columns if own.level is not None}
 
         def read(v: int) -> Array:
             node = self.variables[v].node
             if v in coded:
                 return self.variables[v].codes(self.sample, part).astype(np.int16)
-            if (
-                ((node, 0),) in design.predictors
-                and not design.state(node)
-                and part.holds(design.sample, design.key)
-            ):
-                k = design.predictors.index(((node, 0),))
-                if k not in design.sweeps:  # the model has gathered it already
-                    return np.asarray(design.matrix(part).dense[k])
-            return self.sample.numbers(node, part)
+            known = node in self.fitted.design.formula.factors
+            return (self.fitted if known else self.sample).numbers(node, part)
 
         return part.remember(self, "values", lambda: [read(v) for v in range(len(self.variables))])
 
@@ -163,18 +156,24 @@ def read_factors(cohort: Cohort, given: str | Sequence[str]) -> list[Node]:
 
 
 def covariates_of(
-    model: Model, cohort: Cohort, factors: Sequence[Node] | None = None, extra: Sequence[Node] = ()
+    model: Model,
+    cohort: Cohort,
+    factors: Sequence[Node] | None = None,
+    extra: Sequence[Node] = (),
+    *,
+    fill: bool = False,
 ) -> Covariates:
-    """The model's own variables or the given factors, and any extra ones."""
+    """The model's own variables or the given factors, and any extra ones. `fill` allows missing values."""
     sample, variables = model.fitted.sample, list(model.variables) if factors is None else []
     if wanted := [*(factors or ()), *extra]:
         for factor in wanted:
             check_history(factor, cohort.time)
         cohort.require(name for factor in wanted for name in factor.columns)
-        refuse_missing(
-            take_census(cohort, sample, [atom for f in wanted for atom in f.atoms]),
-            "Fill in those cells, or leave it out.",
-        )
+        census = take_census(cohort, sample, [atom for f in wanted for atom in f.atoms])
+        if not fill:
+            refuse_missing(census, "Fill in those cells, or leave it out.")
+        if incomplete := [atom for atom, rows in census.missing.items() if rows]:
+            sample = filled_in(cohort, sample, incomplete)
         sample = learn(cohort, sample, wanted, model.fitted.design.active)
         refuse_missing(
             take_census(cohort, sample, [f for f in wanted if f.atoms != [f]], thorough=True),

@@ -248,7 +248,7 @@ def _follow_up(weights: Weights, event: str | None) -> Iterator[Finding]:
         return np.array([np.count_nonzero(part.rows.time[part.first_rows]), leaves.sum()])
 
     late, left = cohort.total(tally)
-    if late:
+    if late and "cum(1)" not in weights.model.formula:
         yield Finding(
             "warning",
             "follow-up",

@@ -120,13 +120,12 @@ def _imbalance(source: Source, measured: Measured, named: set[str]) -> Iterator[
         )
         yield Finding("problem", "balance", message)
     mains = {own.name for own in covariates.columns}
-    if noisy := [
-        code(names[j]) for j in ranked if names[j] in mains and j not in worst and sizes[..., j].max() > LARGE
-    ]:
+    if chance := [j for j in ranked if names[j] in mains and j not in worst and sizes[..., j].max() > LARGE]:
+        noisy, largest = [code(names[j]) for j in chance], sizes[..., chance].max()
         when = "" if covariates.pooled else " at some times"
         message = (
-            f"Imbalance passes {LARGE}{when} for {listing(noisy, 4)}, but no further than sampling noise "
-            "would take it."
+            f"Imbalance passes {LARGE}{when} for {listing(noisy, 4)} (up to {largest:.2f}), but no further "
+            "than sampling noise would take it."
         )
         if covariates.pooled and source.stage == TREATMENT and model.fitted.response.arms:
             message += ' Consider method="entropy", or adjust= in cp.effect.'

@@ -51,6 +51,8 @@ class Positivity(Table):
             style.row_labels(ax, names)
             ax.set(xlabel="Rows in the cell", title=self.heading)
             style.legend(ax)
+            if not names:
+                ax.set_axis_off()
             return ax.figure
 
 
@@ -59,7 +61,7 @@ def positivity(model: Model) -> Positivity:
     """Find the times and covariate cells in which an arm never, or hardly ever, occurs.
 
     The cells are the levels of each discrete predictor, overall and at each time, the pairs of levels,
-    and any other region that the fit takes to a limit.
+    the two ends of each continuous predictor, and any other region that the fit takes to a limit.
 
     Parameters
     ----------

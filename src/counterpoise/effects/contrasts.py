@@ -60,19 +60,15 @@ class Effect(Result):
         table = self.comparisons
         keys = table.columns[: table.columns.index("term")]
         names = [
-            ", ".join([*(f"{key} = {row[key]}" for key in keys), row["term"]])
+            ", ".join(
+                [f"{key}: {row[key]}" for key in keys]
+                + [row["term"]] * (not keys or row["term"] != self.scale)
+            )
             for row in table.iter_rows(named=True)
         ]
         with style.canvas(ax, style.height_for(names) + 0.3) as ax:
-            style.forest(
-                ax,
-                names,
-                table,
-                self.scale != "difference",
-            )
-            if self.scale != "difference":
-                style.log_axis(ax, "x")
-            ax.set(xlabel="Estimate (95% interval)", title=style.label(self.heading, 60))
+            style.forest(ax, names, table, self.scale.replace("_", " "), self.scale != "difference")
+            ax.set_title(style.label(self.heading, 60))
             return ax.figure
 
 

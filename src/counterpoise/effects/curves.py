@@ -14,6 +14,7 @@ from scipy.special import expit
 
 from counterpoise.data.values import show
 from counterpoise.effects.contrasts import compared
+from counterpoise.effects.grid import Grid
 from counterpoise.effects.inference import Estimates, Inference
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import OptionError, listing
@@ -38,18 +39,30 @@ class RiskCurves(Result):
     remarks: Sequence[str]
     inference: Inference
     names: Sequence[str]
-    times: pl.Series
+    grid: Grid
     risks: Estimates  # strategy by strategy
-    sizes: Array  # in the same order
-    areas: Array  # the area under one strategy's risk curve up to each time, as a matrix on its risks
-    horizons: Array  # the length of follow-up by each time
-    is_continuous: bool
+    sizes: Array  # for each strategy, the people at the start and then at each time
     redo: Callable[[Weights], RiskCurves]
     result: Msm | None = None
 
     @property
     def weights(self) -> Weights:
         return self.inference.weights
+
+    @property
+    def times(self) -> pl.Series:
+        return self.grid.labels
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the times are durations, and not visits."""
+        return len(self.grid.marks) > 0
+
+    @property
+    def main_time(self) -> int:
+        """The position of the last time that was asked for, or else of the last that every curve reaches."""
+        known = np.isfinite(self.risks.values).reshape(len(self.names), -1).all(axis=0)
+        return int([len(self.times) - 1, *np.flatnonzero(known), *self.grid.asked][-1])
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -71,12 +84,16 @@ class RiskCurves(Result):
             conf_low=pl.Series(low, nan_to_null=True),
             conf_high=pl.Series(high, nan_to_null=True),
             p_value=pl.lit(None, pl.Float64),
-            n=self.sizes,
+            n=self.sizes[:, 1:].ravel(),
         )
         return self._keyed(table)
 
     def summary(self) -> pl.DataFrame:
-        positions = np.unique(np.linspace(0, len(self.times) - 1, 8).round()).astype(int)
+        positions = np.linspace(0, len(self.times) - 1, 8).round()
+        if len(self.grid.asked):
+            positions = self.grid.asked
+        elif self.is_continuous:
+            positions = np.append(np.searchsorted(self.grid.horizons, self.grid.marks[1:]), self.main_time)
         return self._table.filter(np.isin(np.arange(self._table.height) % len(self.times), positions)).drop(
             "p_value"
         )
@@ -90,8 +107,9 @@ class RiskCurves(Result):
     @cached_property
     def comparisons(self) -> pl.DataFrame:
         n, last = len(self.times), self.names[-1]
-        lost = self.risks.linear(sparse.block_diag([sparse.csr_array(-self.areas)] * len(self.names)))
-        survival = lost._replace(values=lost.values + np.tile(self.horizons, len(self.names)))
+        lost = self.risks.linear(sparse.block_diag([sparse.csr_array(-self.grid.areas)] * len(self.names)))
+        lived = lost.values + np.tile(self.grid.horizons, len(self.names))
+        survival = lost._replace(values=np.where(np.isnan(self.risks.values), np.nan, lived))
         versus = [f"{name} against {last}" for name in self.names[:-1]]
         measures = [("restricted_mean", self.names, survival)]
         if versus:
@@ -110,7 +128,9 @@ class RiskCurves(Result):
         return self._keyed(pl.concat(tables))
 
     def at(self, time: Any = None) -> Table:
-        """Risks, differences, ratios and restricted mean survival at one time; by default the last.
+        """Risks, differences, ratios and restricted mean survival at one time.
+
+        By default that is the last of ``times=``, or else the last time that every curve reaches.
 
         Examples
         --------
@@ -122,7 +142,7 @@ class RiskCurves(Result):
         ['risk', 'difference', 'ratio', 'restricted_mean', 'restricted_mean_difference']
         """
         names = [show(label) for label in self.times]
-        label = names[-1] if time is None else show(time)
+        label = names[self.main_time] if time is None else show(time)
         if label not in names:
             more = "Ask for it with times=" if self.is_continuous else f"Choose from {listing(names)}"
             raise OptionError(f"The curves have no time {label}. {more}.")
@@ -130,7 +150,7 @@ class RiskCurves(Result):
         both = pl.concat([risks, self.comparisons.rename({self.comparisons.columns[0]: risks.columns[0]})])
         rows = both.filter(np.arange(both.height) % len(names) == names.index(label))
         return Table(
-            f"{self.heading}, by {self.times.name} = {label}",
+            f"{self.heading}, by {self.times.name} = {show(self.times[names.index(label)], 6)}",
             rows,
             ["A ratio's std_error is on the log scale.", *self.notes],
         )
@@ -140,25 +160,23 @@ class RiskCurves(Result):
         from counterpoise import style
 
         x = self.times.to_numpy() if self.is_continuous else np.arange(len(self.times))
-        with style.canvas(ax) as ax:
+        with style.canvas(ax, 3.6 + 0.2 * len(self.names) * self.is_continuous) as ax:
             for i, name in enumerate(self.names):
                 own = self._table.slice(i * len(x), len(x))
                 risk, low, high = (own[column].to_numpy() for column in ("estimate", "conf_low", "conf_high"))
+                # The reference comes last, and takes the colour that the first arm has in other plots.
+                colour, text, known = (
+                    style.colour((i + 1) % len(self.names)),
+                    style.label(name, 20),
+                    np.isfinite(risk),
+                )
+                step = "post" if self.is_continuous else None
+                ax.fill_between(x, low, high, step=step, color=colour, alpha=0.15, linewidth=0)
                 if self.is_continuous:
-                    ax.fill_between(x, low, high, step="post", color=style.colour(i), alpha=0.15, linewidth=0)
-                    ax.step(
-                        [0, *x], [0, *risk], where="post", color=style.colour(i), label=style.label(name, 20)
-                    )
+                    ax.step([0, *x[known]], [0, *risk[known]], where="post", color=colour, label=text)
+                    self._numbers_at_risk(ax, i, colour)
                 else:
-                    ax.fill_between(x, low, high, color=style.colour(i), alpha=0.15, linewidth=0)
-                    ax.plot(
-                        x,
-                        risk,
-                        "o-" if len(x) <= 20 else "-",
-                        markersize=3,
-                        color=style.colour(i),
-                        label=style.label(name, 20),
-                    )
+                    ax.plot(x, risk, "o-" if len(x) <= 20 else "-", markersize=3, color=colour, label=text)
             ax.set(
                 xlabel=style.label(self.times.name),
                 ylabel="Risk (95% interval)",
@@ -169,3 +187,15 @@ class RiskCurves(Result):
                 style.time_ticks(ax.xaxis, [show(label) for label in self.times], self.times.name)
             style.legend(ax)
             return ax.figure
+
+    def _numbers_at_risk(self, ax: Any, curve: int, colour: str) -> None:
+        marks, below = (
+            self.grid.marks,
+            {"xytext": (0, -42 - 12 * curve), "textcoords": "offset points", "color": colour},
+        )
+        ax.set_xticks(marks)
+        for mark, n in zip(
+            marks, self.sizes[curve, np.searchsorted([0, *self.grid.horizons], marks)], strict=True
+        ):
+            ax.annotate(f"{n:,}", (mark, 0), xycoords=("data", "axes fraction"), ha="center", **below)
+        ax.annotate("at risk", (1.03, 0), xycoords="axes fraction", **below)

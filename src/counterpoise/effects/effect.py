@@ -16,7 +16,7 @@ from counterpoise.effects.inference import Estimates, Inference, choose_inferenc
 from counterpoise.effects.outcomes import outcome_rows, undecided
 from counterpoise.entry import expect, public
 from counterpoise.errors import OptionError, check_choice, count
-from counterpoise.formula.expression import Node, call, column
+from counterpoise.formula.expression import Node, call, column, outcome_named
 from counterpoise.formula.learn import Categories, learn
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula
@@ -44,7 +44,8 @@ def effect(
     ----------
     weights : Weights
     outcome : str
-        A column. With long data, its value at the study's final time is used.
+        A column, or a comparison such as ``"status == 2"``. With long data, its value at the study's final
+        time is used.
     scale : {"difference", "ratio", "odds_ratio"}
     by : str, optional
         A baseline column whose levels are the subgroups.
@@ -74,7 +75,11 @@ def effect(
 def _effect(
     inference: Inference, outcome: str, scale: str, by: str | None, adjust: bool | str | None
 ) -> Effect:
-    weights, cohort, node = inference.weights, inference.cohort, column(outcome)
+    weights, cohort, node = (
+        inference.weights,
+        inference.cohort,
+        outcome_named(outcome, inference.cohort.source.names),
+    )
     fitted = one_decision_model(weights, "cp.effect").fitted
     if by is not None:
         expect(by, str, "the name of a column for by=")

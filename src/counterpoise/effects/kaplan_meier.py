@@ -13,13 +13,13 @@ from counterpoise.effects.arms import ArmCells, one_decision_model
 from counterpoise.effects.checks import check_design
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.durations import from_then_on, make_clock, so_far
-from counterpoise.effects.grid import make_grid, still_followed
+from counterpoise.effects.grid import duration_grid, still_followed
 from counterpoise.effects.inference import Estimates, Inference, choose_inference
 from counterpoise.effects.outcomes import check_range, outcome_rows, undecided
 from counterpoise.engine.solution import RowScores
 from counterpoise.entry import expect, public
 from counterpoise.errors import OptionError
-from counterpoise.formula.expression import column
+from counterpoise.formula.expression import column, outcome_named
 from counterpoise.formula.learn import Categories
 from counterpoise.formula.matrix import pieces
 from counterpoise.formula.terms import Formula
@@ -46,9 +46,10 @@ def kaplan_meier(
     ----------
     weights : Weights
     duration, event : str
-        The columns of follow-up times, and of whether they ended in the event.
+        The columns of follow-up times, and of whether they ended in the event. The event may be a
+        comparison, such as ``"status == 2"``.
     times : list of float, optional
-        Further times at which to give the risk.
+        Times to print. The last is the one for `.at()`, reports, `sensitivity` and `e_value`.
     variance, cluster, replicates, seed
         As in `msm`.
 
@@ -73,7 +74,11 @@ def kaplan_meier(
 
 
 def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequence[float]) -> RiskCurves:
-    weights, cohort, node = inference.weights, inference.cohort, column(event)
+    weights, cohort, node = (
+        inference.weights,
+        inference.cohort,
+        outcome_named(event, inference.cohort.source.names),
+    )
     fitted = one_decision_model(weights, "cp.kaplan_meier").fitted
     if cohort.time:
         raise OptionError(
@@ -84,7 +89,7 @@ def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequen
     check_range(weights, sample, node, "binomial")
     cautions = check_design(weights, formula, sample, True)
     clock = make_clock(cohort, sample, column(duration), partial(sample.numbers, node))
-    grid, cells = make_grid(clock, times, cohort.n_people), ArmCells(fitted, None, Categories(("",)))
+    grid, cells = duration_grid(clock, times, cohort.n_people), ArmCells(fitted, None, Categories(("",)))
     order = [1, 0] if cells.size == 2 else [*range(1, cells.size), 0]
 
     def by_arm(weighing: Weighing, part: Partition) -> Array:
@@ -106,7 +111,7 @@ def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequen
     survival, hazard, survivors = curves(weighing)
     sizes = still_followed(weights, clock, [np.array([arm]) for arm in order], grid)
     values, notes = (
-        np.where((sizes > 0) | (survival.ravel() < 1e-12), 1 - survival.ravel(), np.nan),
+        np.where((sizes[:, 1:].ravel() > 0) | (survival.ravel() < 1e-12), 1 - survival.ravel(), np.nan),
         list[str](),
     )
     if inference.kind == "bootstrap":
@@ -134,13 +139,14 @@ def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequen
         return _kaplan_meier(replace(inference, weights=other), duration, event, times)
 
     names = [f"{fitted.response.node.text} = {fitted.response.arms[arm]}" for arm in order]
-    shape = grid.labels, risks, sizes, grid.areas, grid.horizons, True
     return RiskCurves(
         f"Weighted Kaplan-Meier risk of `{event}`",
         event,
         (*undecided(weights), *notes, *cautions, *grid.notes),
         inference,
         names,
-        *shape,
+        grid,
+        risks,
+        sizes,
         redo,
     )

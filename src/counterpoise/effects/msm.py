@@ -157,6 +157,22 @@ class Msm(Result):
             [names[j] for j in self._shown_columns], self._coefficients.values, self._coefficients.std_errors
         )
 
+    def _ratios(self) -> pl.DataFrame:
+        return self._table.with_columns(pl.col("estimate", "conf_low", "conf_high").exp())
+
+    def summary(self) -> pl.DataFrame:
+        if self.link == "identity":
+            return self.table
+        ratios = self._ratios().select(
+            pl.when(pl.col("term") != "Intercept").then(pl.col(name)).alias(shown)
+            for name, shown in {
+                "estimate": "ratio",
+                "conf_low": "ratio_low",
+                "conf_high": "ratio_high",
+            }.items()
+        )
+        return self.table.hstack(ratios)
+
     @property
     def scale(self) -> str:
         """What the coefficients are."""
@@ -182,24 +198,19 @@ class Msm(Result):
         return (*notes, *self._coefficients.notes)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the coefficients that do not belong to time alone."""
+        """Draw the coefficients that do not belong to time alone, as ratios if they are logarithms."""
         from counterpoise import style
 
         design = self.solution.problem.design
-        rows = self._table.filter(
+        table = self._ratios() if (is_ratio := self.link != "identity") else self._table
+        rows = table.filter(
             pl.Series(
                 [bool(design.predictors[design.coefficients[j].predictor]) for j in self._shown_columns]
             )
         )
-        rows = (rows if rows.height else self._table).head(60)
+        rows = (rows if rows.height else table).head(60)
         with style.canvas(ax, style.height_for(rows["term"].to_list())) as ax:
-            style.forest(
-                ax,
-                rows["term"].to_list(),
-                rows,
-                0,
-            )
-            ax.set_xlabel(f"{self.scale.capitalize()} (95% interval)")
+            style.forest(ax, rows["term"].to_list(), rows, self.scale.removeprefix("log "), is_ratio)
             return ax.figure
 
 
@@ -329,7 +340,7 @@ def fit_msm(
         solution,
         influence,
         replicates,
-        (*undecided(weights), *remarks, *cautions),
+        (*weights.model.fitted.response.coding, *undecided(weights), *remarks, *cautions),
         cautions,
         redo,
     )

@@ -95,7 +95,12 @@ def check_range(weights: Weights, sample: Sample, outcome: Node, family: str) ->
     n, example = weights.cohort.find(outside)
     if n:
         wanted = {"gaussian": "a finite number", "poisson": "0 or more"}.get(family, "0 or 1")
+        remedy = (
+            f"say what the event is, as in ({outcome.source} == 2)"
+            if wanted == "0 or 1"
+            else "choose another family"
+        )
         raise DataError(
-            f'For family="{family}", `{outcome.text}` must be {wanted}, and is not on {count(n, "row")}, '
-            f"for example {example}. Recode it, or choose another family."
+            f"As a {family} outcome, `{outcome.text}` must be {wanted}, and is not on {count(n, 'row')}, "
+            f"for example {example}. Recode it, or {remedy}."
         )

@@ -52,6 +52,8 @@ def headline(result: Analysis) -> pl.DataFrame:
 class Sensitivity(Table):
     """An estimate at several levels of truncation."""
 
+    scale: str = "estimate"
+
     def plot(self, ax: Any = None) -> Any:
         """Draw each estimate against the level."""
         from counterpoise import style
@@ -82,7 +84,7 @@ class Sensitivity(Table):
                 ax.xaxis, [f"{100 * level:g}%" for level in levels], "Share of weights clipped in each tail"
             )
             ax.set(
-                ylabel="Estimate (95% interval)",
+                ylabel=f"{self.scale.capitalize()} (95% interval)",
                 title=style.label((f"{terms[0] if len(terms) == 1 else 'Estimates'} under truncation"), 70),
             )
             style.legend(ax)
@@ -127,7 +129,8 @@ def sensitivity(result: Analysis, levels: Sequence[float] = (0, 0.01, 0.05, 0.1)
     note = (
         "Truncation trades bias for precision. A large drift means that a few heavy rows carry the estimate."
     )
-    return Sensitivity("The estimate across truncation levels", pl.concat(tables), [note])
+    scale = "estimate" if isinstance(result, RiskCurves) else result.scale.replace("_", " ")
+    return Sensitivity("The estimate across truncation levels", pl.concat(tables), [note], scale)
 
 
 @public
@@ -140,7 +143,7 @@ def e_value(result: Effect | RiskCurves) -> Table:
     Parameters
     ----------
     result : Effect or RiskCurves
-        From `effect`, `contrast`, `risk_curves` or `kaplan_meier`. Curves are compared at their last time.
+        From `effect`, `contrast`, `risk_curves` or `kaplan_meier`. Curves are compared where `.at()` is.
 
     Returns
     -------
@@ -161,8 +164,9 @@ def e_value(result: Effect | RiskCurves) -> Table:
     if isinstance(result, RiskCurves):
         if len(result.names) < 2:
             raise OptionError("An E-value needs two strategies to compare. Give risk_curves a second one.")
+        notes.append(f"{result.at().title}.")
         found, factor = (
-            compared(result.risks, result.pairs[len(result.times) - 1 :: len(result.times)], "ratio"),
+            compared(result.risks, result.pairs[result.main_time :: len(result.times)], "ratio"),
             1.0,
         )
     else:
@@ -183,7 +187,7 @@ def e_value(result: Effect | RiskCurves) -> Table:
 
     size = np.abs(found.values) * factor
     columns = {
-        "term": headline(result)["term"],
+        "term": headline(result)["term"].str.strip_prefix("risk difference: "),
         "risk_ratio": np.exp(found.values * factor),
         "e_value": needed(size),
         "e_value_interval": needed(np.maximum(size - Z_95 * factor * found.std_errors, 0)),

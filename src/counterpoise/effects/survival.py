@@ -16,7 +16,7 @@ from counterpoise.effects.durations import (
     read_durations,
     so_far,
 )
-from counterpoise.effects.grid import Grid, make_grid, still_followed
+from counterpoise.effects.grid import Grid, duration_grid, still_followed, visit_grid
 from counterpoise.effects.inference import Estimates
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.standardise import Predict, Prediction, standardise
@@ -33,7 +33,7 @@ def risk_curves(
     result: Msm,
     strategies: Sequence[Any] | Mapping[str, Any] = ("always", "never"),
     *,
-    times: Sequence[float] = (),
+    times: Sequence[Any] = (),
 ) -> RiskCurves:
     """The risk of the event over time under each strategy, standardised over baseline covariates.
 
@@ -44,8 +44,8 @@ def risk_curves(
     strategies : list or dict
         Each is ``"always"``, ``"never"``, one arm or dose, or a sequence with a value for each time.
         A dict names them. The last is the reference for comparisons.
-    times : list of float, optional
-        With `duration`, further times at which to give the risk.
+    times : list, optional
+        Times to print. The last is the one for `.at()`, reports, `sensitivity` and `e_value`.
 
     Returns
     -------
@@ -77,10 +77,6 @@ def risk_curves(
                 "on all rows."
             )
         check_survival(weights, outcome, design.sample, result.course)
-        if len(times):
-            raise OptionError(
-                "With long data the curves have every time. Leave times= out, and use .at(time)."
-            )
     given = (
         strategies.items()
         if isinstance(strategies, Mapping)
@@ -95,37 +91,30 @@ def risk_curves(
     world = make_world(result)
     if result.duration:
         sets = read_durations(weights.cohort, result.solution, result.duration)
-        grid = make_grid(sets.clock, times, weights.cohort.n_people)
+        grid = duration_grid(sets.clock, times, weights.cohort.n_people)
         risks, sizes = (
             _cox_risks(result, world, courses, grid),
             still_followed(weights, sets.clock, courses, grid),
         )
     else:
-        steps = np.diff(study.numbers)[np.minimum(np.arange(len(study)), len(study) - 2)]
-        # An event counts at the end of its interval, so each interval is lived at the risk of the one before.
-        grid = Grid(
-            study.labels.alias(study.name or ""),
-            np.empty(0),
-            np.tril(np.tile(np.append(steps[1:], 0), (len(steps), 1)), -1),
-            np.cumsum(steps),
-            [],
-        )
+        grid = visit_grid(study, times)
         risks, sizes = (
             standardise(result, world, partial(_discrete_risks, world, courses, result.family)),
-            np.concatenate([s.followers for s in followed]),
+            np.array([[s.followers[0], *s.followers] for s in followed]),
         )
 
     def redo(other: Weights) -> RiskCurves:
         return risk_curves(result.redo(other), strategies, times=times)
 
-    shape = grid.labels, risks, sizes, grid.areas, grid.horizons, result.duration is not None
     return RiskCurves(
         f"Risk of `{outcome.text}`",
         outcome.text,
         (*result.remarks, *grid.notes, *(caution for strategy in followed for caution in strategy.cautions)),
         result.inference,
         names,
-        *shape,
+        grid,
+        risks,
+        sizes,
         redo,
         result,
     )

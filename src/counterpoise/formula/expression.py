@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -142,6 +142,16 @@ def check_size(text: Any, what: str) -> None:
         depth += 1 if bracket in "([{" else -1
         if depth > MAX_NESTING:
             raise FormulaError(f"The {what} nests brackets more than {MAX_NESTING} deep. Simplify it.")
+
+
+def outcome_named(text: str, columns: Sequence[str]) -> Node:
+    """An outcome that is given by name: a column, or a comparison such as ``status == 2``."""
+    return parse_expression(text) if text not in columns and is_comparison(text) else column(text)
+
+
+def is_comparison(text: str) -> bool:
+    """Whether text holds a comparison's sign."""
+    return bool(set(text) & set("=<>"))
 
 
 def parse_expression(text: str) -> Node:

@@ -200,6 +200,8 @@ def _categories(cohort: Cohort, sample: Sample, node: Node, used: set[Any], labe
     levels = next(iter(labels), None)
     ordered = sorted(value for value in used if np.isfinite(value))
     names = tuple(levels[code] for code in ordered) if levels is not None else tuple(map(show, ordered))
+    if levels is None and node.op == "C" and node.args[0].op == "column" and node.columns == [cohort.time]:
+        names = tuple(cohort.times.names[t] for t in np.searchsorted(cohort.times.numbers, ordered))
     if levels is not None:
         check_spellings(node.columns[0] if node.columns else node.text, names)
         if node.op != "C" and not cohort.store.categories & set(node.columns):

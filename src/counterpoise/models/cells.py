@@ -182,8 +182,8 @@ def find_cells(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable], on
     ]
     plan = _Plan(fitted, discrete, sizes, paired, history, plan.n_times)
     strata = (cohort.total(partial(plan.tally, None)) if history else counts).strata.reshape(len(pooled), -1)
-    surprise = _surprise(strata / np.maximum(strata.sum(axis=0), 1))
-    evidence, own_rate = cohort.total(partial(plan.tally, surprise)), _surprise(rates)
+    surprise = surprise_of(strata / np.maximum(strata.sum(axis=0), 1))
+    evidence, own_rate = cohort.total(partial(plan.tally, surprise)), surprise_of(rates)
     threshold = np.log((np.count_nonzero(by_time) + np.count_nonzero(in_both)) / FALSE_ALARM)
 
     def add(levels: list[int], time: int | None, arm: int, n: float, *surprises: float) -> None:
@@ -225,9 +225,9 @@ def find_cells(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable], on
             if n > sum(in_both[empty_pairs[arm]]):
                 status = "never" if total > threshold + spent else "thin"
                 found.append(Cell("a region that the predictors set apart", None, arm, int(n), 0, status))
-    return Cells(cohort.times, sorted(found, key=lambda cell: -cell.n))
+    return Cells(cohort.times, found)
 
 
-def _surprise(rate: Array) -> Array:
+def surprise_of(rate: Array) -> Array:
     """Minus the log of the chance that one row misses an arm."""
     return np.asarray(-np.log1p(-np.minimum(rate, 1 - 1e-9)))

@@ -6,9 +6,10 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition
+from counterpoise.data.values import show
 from counterpoise.engine.families import LIMIT
 from counterpoise.engine.problem import Problem
-from counterpoise.errors import DataError, DesignError, FitError, count
+from counterpoise.errors import DataError, DesignError, FitError, count, listing, warn
 from counterpoise.formula.expression import Node, check_history
 from counterpoise.formula.sample import Census, Sample
 from counterpoise.formula.terms import Formula
@@ -25,7 +26,8 @@ def refuse_gaps(cohort: Cohort) -> None:
         raise DataError(
             f"{count(cohort.gaps, 'person skips', 'people skip')} a value of `{cohort.time}`, for example "
             "before "
-            f'{example}. Add the missing rows, or pass gaps="censor" to end follow-up at the gap.'
+            f'{example}. Add the missing rows, or pass gaps="censor" to end follow-up at the gap. '
+            "If visits are irregular, number them or group them into periods."
         )
 
 
@@ -43,6 +45,21 @@ def check_formula(formula: Formula, condition: Node | None, time: str | None) ->
                 f"`{node.text}` is computed from this row's `{formula.response.text}`, the response. Use "
                 f"only its past, as in lag({name}) or lag(cum({name}))."
             )
+
+
+def labelled_numbers(cohort: Cohort, formula: Formula) -> list[str]:
+    """Warn of a column that its Stata or SPSS file describes as a category, but that enters as a number."""
+    notes = []
+    for factor in (factor for factor in formula.factors if factor.op == "column"):
+        labels = cohort.source.value_labels.get(cohort.source.find(factor.options[0]), {})
+        if len(labels) > 2 and factor.options[0] not in cohort.store.levels:
+            codes = listing((f"{show(code)} = {label}" for code, label in labels.items()), 4)
+            notes.append(
+                f"`{factor.text}` has value labels ({codes}), but enters as one straight line. Write "
+                f"C({factor.source}) if it is a category, or I({factor.source}) if it is a number."
+            )
+            warn(notes[-1])
+    return notes
 
 
 def check_response(

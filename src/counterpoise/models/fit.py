@@ -205,7 +205,7 @@ def prepare(
         variance,
         sampling,
         absorbing,
-        (*left_out(cohort, census), *remarks),
+        (*response.coding, *left_out(cohort, census), *remarks, *checks.labelled_numbers(cohort, parsed)),
     )
 
 

@@ -19,6 +19,7 @@ from counterpoise.engine.solution import Solution
 from counterpoise.engine.solve import solve
 from counterpoise.errors import FitError
 from counterpoise.formula.design import Design
+from counterpoise.formula.expression import Node
 from counterpoise.formula.matrix import Matrix
 from counterpoise.formula.sample import Sample
 from counterpoise.models.learners import Learners, cross_fit
@@ -76,6 +77,19 @@ class Fitted:
     def observed(self, part: Partition) -> Array:
         """The response on the rows at risk."""
         return self.problem.data(part)[0]
+
+    def numbers(self, node: Node, part: Partition) -> Array:
+        """A variable on the rows at risk, from the model's own columns if they hold it as it is."""
+        design = self.design
+        if (
+            ((node, 0),) in design.predictors
+            and not design.state(node)
+            and part.holds(self.sample, design.key)
+        ):
+            k = design.predictors.index(((node, 0),))
+            if k not in design.sweeps:
+                return np.asarray(design.matrix(part).dense[k])
+        return self.sample.numbers(node, part)
 
     def sampling(self, part: Partition) -> Array:
         """The sampling weights on the rows at risk."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -22,9 +22,21 @@ from counterpoise.result import Array
 def add_indicators(
     cohort: Cohort, formula: Formula, sample: Sample, census: Census
 ) -> tuple[Formula, Sample, list[str]]:
-    """Fill each incomplete covariate with its median, or its first level, and add a term that says where."""
-    fills, notes = {}, []
-    for atom in (atom for atom in formula.atoms if census.missing.get(atom)):
+    """Fill in each incomplete covariate, and add a term that says where."""
+    incomplete = [atom for atom in formula.atoms if census.missing.get(atom)]
+    notes = [
+        f"`{atom.text}` is missing on {count(tally(census.missing[atom])[0], 'row')}: filled in, with "
+        "an indicator."
+        for atom in incomplete
+    ]
+    extended = formula.plus((call("missing", atom),) for atom in incomplete)
+    return replace(extended, text=formula.text), filled_in(cohort, sample, incomplete), notes
+
+
+def filled_in(cohort: Cohort, sample: Sample, atoms: Iterable[Node]) -> Sample:
+    """The sample, with each variable's median or first level wherever that variable is missing."""
+    fills = dict(sample.context.fills)
+    for atom in atoms:
 
         def present(part: Partition, atom: Node = atom) -> list[Array]:
             values = sample.scope(part).value(atom)[sample.rows(part).index]
@@ -36,16 +48,7 @@ def add_indicators(
             raise DataError(f"`{atom.text}` is missing on every row at risk. Remove it from the formula.")
         # A value that occurs, so that a category gains no level.
         fills[atom] = max(cohort.map(partial(_largest_up_to, present, median)))
-        notes.append(
-            f"`{atom.text}` is missing on {count(tally(census.missing[atom])[0], 'row')}: filled in, with "
-            "an indicator."
-        )
-    extended = formula.plus((call("missing", atom),) for atom in fills)
-    return (
-        replace(extended, text=formula.text),
-        replace(sample, context=replace(sample.context, fills=fills)),
-        notes,
-    )
+    return replace(sample, context=replace(sample.context, fills=fills))
 
 
 def _largest_up_to(present: Callable[[Partition], list[Array]], bound: float, part: Partition) -> float:

@@ -25,6 +25,7 @@ from counterpoise.formula.terms import term_name
 from counterpoise.models.cells import Cells, find_cells
 from counterpoise.models.checks import refuse_gaps
 from counterpoise.models.fitted import Fitted
+from counterpoise.models.tails import find_tails
 from counterpoise.models.variables import Variable, describe_variables, typical_values
 from counterpoise.result import Array, Result, estimates
 
@@ -189,7 +190,9 @@ class Model(Result):
     @cached_property
     def cells(self) -> Cells:
         """How often each arm occurs in each covariate cell."""
-        return find_cells(self.cohort, self.fitted, self.variables, self.one_decision)
+        cells = find_cells(self.cohort, self.fitted, self.variables, self.one_decision)
+        tails = find_tails(self.cohort, self.fitted, self.variables)
+        return replace(cells, found=sorted([*cells.found, *tails], key=lambda cell: -cell.n))
 
     @cached_property
     def _table(self) -> pl.DataFrame:

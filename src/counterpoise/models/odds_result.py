@@ -46,8 +46,7 @@ class OddsRatios(Result):
         )
         with style.canvas(ax, 3.4 if across else style.height_for(list(names))) as ax:
             if across is None:
-                style.forest(ax, [name or table["term"][0] for name in names], table, 1)
-                ax.set_xlabel("Odds ratio (95% interval)")
+                style.forest(ax, [name or table["term"][0] for name in names], table, "odds ratio", True)
             else:
                 ticks = table[across].unique(maintain_order=True).to_list()
                 x = (
@@ -78,6 +77,6 @@ class OddsRatios(Result):
                 if over_time:
                     style.time_ticks(ax.xaxis, list(map(show, ticks)), across)
                 style.legend(ax)
-            style.log_axis(ax, "y" if across else "x")
+                style.log_axis(ax, "y")
             ax.set_title(style.label(self.heading, 70))
             return ax.figure

@@ -29,6 +29,16 @@ class Response:
     categories: Categories | None = None  # for more than two arms
     focal: int | None = 1  # the arm that the ATT is about
 
+    @property
+    def coding(self) -> list[str]:
+        """A note on which of two labels counts as 1."""
+        if self.categories or self.arms in ((), ("0", "1")):
+            return []
+        return [
+            f"In the models, `{self.node.text}` counts as 1 where it is {self.arms[1]}, and as 0 where it is "
+            f"{self.arms[0]}."
+        ]
+
     def values(self, sample: Sample, part: Partition) -> Array:
         """The response on a sample's rows: the arm's position, or the dose."""
         return self.everywhere(sample.scope(part))[sample.rows(part).index]

@@ -39,7 +39,7 @@ def figure(value: float | None) -> str:
     """Three significant digits, or a whole number."""
     if value is None or not np.isfinite(value):
         return "not estimable"
-    return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−", value < 0)
+    return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−")
 
 
 def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:

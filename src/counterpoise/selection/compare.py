@@ -18,7 +18,7 @@ from counterpoise.diagnostics.measure import measure
 from counterpoise.effects.inference import PoissonResample
 from counterpoise.engine.families import IMPOSSIBLE
 from counterpoise.entry import check_number, expect, public
-from counterpoise.errors import FitError, OptionError, check_choice
+from counterpoise.errors import FitError, OptionError, check_choice, listing
 from counterpoise.formula.expression import call
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.learners import FOLDS, folds_of
@@ -79,22 +79,9 @@ class Comparison(Result):
 
         names = [f"{row['name']} (ESS {row['ess']:,.0f})" for row in self.rows.iter_rows(named=True)]
         with style.canvas(ax, style.height_for(names) + 0.4) as ax:
-            ax.plot(
-                self.rows["worst_imbalance"],
-                range(len(names)),
-                "D",
-                color=style.ORANGE,
-                markersize=5,
-                label="Worst",
-            )
-            ax.plot(
-                self.rows["mean_imbalance"],
-                range(len(names)),
-                "o",
-                color=style.BLUE,
-                markersize=5,
-                label="Mean",
-            )
+            for kind, mark, colour in (("worst", "D", style.ORANGE), ("mean", "o", style.BLUE)):
+                sizes = self.rows[f"{kind}_imbalance"]
+                ax.plot(sizes, range(len(names)), mark, color=colour, markersize=5, label=kind.capitalize())
             ax.axvline(LARGE, color=style.GREY, linewidth=0.8, linestyle="--")
             style.row_labels(ax, names)
             ax.set(
@@ -155,13 +142,13 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
     )
     if not factors:
         raise OptionError("These models have no covariate to judge them on. Add some.")
-    shared = [covariates_of(weights.model, cohort, factors) for weights in each]
+    shared = [covariates_of(weights.model, cohort, factors, fill=True) for weights in each]
     sizes = [_imbalance(weights, covariates) for weights, covariates in zip(each, shared, strict=True)]
     stability, notes = _stability(each, shared, replicates, seed)
     rows: list[dict[str, Any]] = []
     for name, weights, own, stable in zip(specifications, each, sizes, stability, strict=True):
         model = replace(weights.model, cohort=cohort)
-        estimated = model.fitted.solution is not None
+        estimated, same_rows = model.fitted.solution is not None, model.n_rows == first.model.n_rows
         rows.append(
             {
                 "name": str(name),
@@ -173,11 +160,17 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
                 "max_weight": weights.table["max"].max(),
                 "extreme_scores": _extreme_share(model),
                 "parameters": model.degrees if estimated else np.nan,
-                "aic": model.aic if estimated and not model.sampling else np.nan,
-                "cv_log_loss": _log_loss(model),
+                "aic": model.aic if estimated and same_rows and not model.sampling else np.nan,
+                "cv_log_loss": _log_loss(model) if same_rows else np.nan,
             }
         )
     table = pl.DataFrame(rows).with_columns(pl.exclude("name").cast(pl.Float64).fill_nan(None))
+    if len({weights.model.n_rows for weights in each}) > 1:
+        notes.append("AIC and log loss are blank for a model that uses other rows than the first.")
+    if filled := [f"`{atom.text}`" for own in shared for atom in own.sample.context.fills]:
+        notes.append(
+            f"Balance counts a missing {listing(dict.fromkeys(filled))} as its median or first level."
+        )
     if len({weights.estimand for weights in each}) > 1:
         notes.append("The estimands differ, so these weights answer different questions.")
     notes.append(

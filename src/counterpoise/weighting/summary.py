@@ -123,7 +123,8 @@ def plot(table: pl.DataFrame, times: Times, ax: Any) -> Any:
             own = table.filter(pl.col("arm") == arm)
             x = [times.names.index(show(t)) for t in own[:, 0]] if times.name else [i]
             name = style.label(f"Arm {arm}", 20) if times.name and len(arms) > 1 else None
-            drawn = style.ranges(ax, x, own["p01", "p25", "median", "p75", "p99"], (i, len(arms)), name)
+            series = i, len(arms) if times.name else 1
+            drawn = style.ranges(ax, x, own["p01", "p25", "median", "p75", "p99"], series, name)
             ax.plot(drawn, own["min"], ".", drawn, own["max"], ".", color=style.colour(i), markersize=3)
         ax.axhline(1, color=style.GREY, linewidth=0.8, zorder=0)
         style.time_ticks(ax.xaxis, times.names if times.name else arms, times.name or "Arm")
