@@ -130,11 +130,19 @@ def test_a_corrupt_file_is_named(tmp_path, suffix):
 
 
 def test_a_labelled_category_does_not_pass_for_a_number(tmp_path):
-    import pyreadstat
-
     table = cp.simulate(300, times=1).with_columns(race=pl.col("id") % 3 + 1).to_pandas()
     labels = {"race": {1: "white", 2: "black", 3: "other"}}
     pyreadstat.write_dta(table, path := tmp_path / "people.dta", variable_value_labels=labels)
     with pytest.warns(cp.CounterpoiseWarning, match=r"2 = black.*C\(race\)"):
         cp.fit("a ~ l + race", path)
     assert not any("labels" in note for note in cp.fit("a ~ l + C(race)", path).notes)
+
+
+@pytest.mark.parametrize("separator", [";", "\t", "|"])
+def test_a_point_groups_thousands_where_the_decimal_mark_is_a_comma(tmp_path, separator):
+    table = cp.simulate(300, times=1).with_columns(pl.col("l").round(2), pay=pl.col("id") * 17)
+    grouped = pl.Series("pay", [f"{pay:,}".replace(",", ".") for pay in table["pay"]])
+    table.with_columns(grouped).write_csv(
+        path := tmp_path / "people.csv", separator=separator, decimal_comma=True
+    )
+    same_tables(cp.fit("a ~ l + pay", table), cp.fit("a ~ l + pay", path))

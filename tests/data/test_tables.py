@@ -206,3 +206,56 @@ def test_times_are_put_in_their_own_order(visits, labels):
 def test_unclear_times_are_refused(visits, labels):
     with pytest.raises(cp.DataError, match="2024-01-31"):
         weights_of(visits.with_columns(pl.col("t").replace_strict(range(4), labels)))
+
+
+@pytest.mark.parametrize("absorbing", [False, True])
+@pytest.mark.parametrize("spelling", ["yes first", "1 first", "mixed case"])
+def test_a_treatment_in_words_is_the_same_treatment(spelling, absorbing):
+    visits = cp.simulate(600, times=3, seed=2)
+    visits = visits.with_columns(pl.col("a").cum_max().over("id")) if absorbing else visits
+    words = pl.col("a").replace_strict({1: "Yes", 0: "No"})
+    spelt = {
+        "yes first": words.cast(pl.Enum(["Yes", "No"])),
+        "1 first": pl.col("a").cast(pl.String).cast(pl.Enum(["1", "0"])),
+        "mixed case": pl.when(pl.col("sex") == 1).then(words).otherwise(words.str.to_lowercase()),
+    }[spelling]
+    formula = "a ~ t + l" + " + lag(a)" * (not absorbing)
+    models = [
+        cp.fit(formula, own, **PANEL, absorbing=absorbing) for own in (visits, visits.with_columns(a=spelt))
+    ]
+    same_tables(*(cp.msm("y ~ t + a + lag(a)", cp.weigh(model)) for model in models))
+
+
+@pytest.mark.parametrize("terms", ["C(t) + cum(l)", "t + cum(l)", "C(t) + l + lag(l)", "C(t) * (l + lag(l))"])
+def test_the_history_of_a_shifted_column_keeps_its_precision(terms):
+    visits = cp.simulate(800, times=4, seed=2)
+    near, far = (
+        cp.fit(f"a ~ {terms} + lag(a)", visits.with_columns(pl.col("l") + shift), **PANEL)
+        for shift in (1, 1e6)
+    )
+    assert near.aliased == far.aliased
+    close(far.predict(), near.predict())
+    close(*(model.table.filter(term="lag(a)")["estimate", "std_error"] for model in (near, far)))
+    for method in ("wald", "lr"):
+        same_tables(*(cp.common_slope_test(model, method=method) for model in (near, far)), 1e-5)
+    given = dict(far.table.fill_null(0)["term", "estimate"].rows())
+    again = cp.from_coefficients(far.formula, given, visits.with_columns(pl.col("l") + 1e6), **PANEL)
+    close(again.predict(), near.predict(), 1e-5)
+    close(*(cp.recenter(model, {"lag(a)": 1}).table["estimate"][-1] for model in (near, far)))
+
+
+def test_arrow_types_keep_their_meaning():
+    import pyarrow as pa
+
+    table = cp.simulate(300, times=3).with_columns(t=pl.date(2020, pl.col("t") + 1, 1)).to_pandas()
+    table["size"] = pd.cut(table["age"], [0, 45, 55, 120], labels=["low", "mid", "high"])
+    arrow = pa.Table.from_pandas(table.assign(t=table["t"].dt.date))
+    for other in (arrow, arrow.to_pandas(types_mapper=pd.ArrowDtype)):
+        same_tables(*(cp.fit("a ~ C(t) + size", own, **PANEL) for own in (table, other)))
+
+
+@pytest.mark.parametrize("form", ["${}", "{}%", "19{}-01-31"])
+def test_formatted_numbers_do_not_become_a_category(form):
+    table = cp.simulate(600, times=1).with_columns(cost=pl.format(form, pl.col("id") % 80 + 10))
+    with pytest.raises(cp.CounterpoiseError, match="numbers or dates stored as text"):
+        cp.fit("a ~ cost", table)

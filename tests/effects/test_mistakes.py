@@ -297,3 +297,63 @@ def test_poor_overlap_under_a_right_model_is_no_positivity_failure():
 def test_a_recoded_treatment_says_which_value_counts():
     result = cp.msm("y ~ a", cp.weigh(cp.fit("a ~ x + z", people(), treated=0)))
     assert any("counts as 1 where it is 0" in note for note in result.notes)
+
+
+@pytest.mark.filterwarnings("ignore::counterpoise.CounterpoiseWarning")
+def test_only_a_history_of_treatment_lifts_the_carry_over_error(visits):
+    table = visits.with_columns(
+        now=pl.col("age") + pl.col("t"), load=pl.col("a").ewm_mean(alpha=0.3).over("id")
+    )
+    weights = cp.weigh(cp.fit(RIGHT, table, **PANEL))
+    with pytest.raises(cp.CounterpoiseError, match="carry-over"):
+        cp.msm("y ~ C(t) + now + a", weights)
+    assert "load" in by_term(cp.msm("y ~ C(t) + load", weights))
+
+
+def test_a_change_score_does_not_hide_the_outcome(visits):
+    table = visits.with_columns(start=pl.col("l").first().over("id"))
+    with pytest.raises(cp.CounterpoiseError, match="same row"):
+        cp.msm("I(y - start) ~ C(t) + cum(a)", cp.weigh(cp.fit(RIGHT + " + y", table, **PANEL)))
+    assert "cum(a)" in by_term(cp.msm("I(y - l) ~ C(t) + cum(a)", cp.weigh(cp.fit(RIGHT, table, **PANEL))))
+
+
+def test_one_status_column_can_tell_loss_and_event():
+    table = people().with_columns(status=pl.int_range(pl.len()) % 3)
+    model = cp.fit("a ~ x", table.with_columns(lost=pl.col("status") == 2))
+    losses = [
+        cp.weigh_censoring(cp.fit(f"{own} ~ x", model), when="before_outcome")
+        for own in ("lost", "I(status == 2)")
+    ]
+    same_tables(*(cp.msm("I(status == 1) ~ a", cp.weigh(model) * loss) for loss in losses))
+
+
+@pytest.mark.parametrize("labels", [{0: 1, 1: 2}, {0: "none", 1: "drug"}])
+def test_a_ready_made_lag_of_a_recoded_treatment_is_history(visits, labels):
+    table = visits.with_columns(before=pl.col("a").shift(fill_value=0).over("id"))
+    recoded = table.with_columns(pl.col("a", "before").replace_strict(labels))
+    models = cp.fit(RIGHT, table, **PANEL), cp.fit(RIGHT, recoded, **PANEL, treated=labels[1])
+    same_tables(*(cp.msm("y ~ C(t) + cum(a)", cp.weigh(own, stabilize="~ C(t) + before")) for own in models))
+
+
+def test_doubly_robust_weights_may_come_from_different_rows():
+    table = people().with_columns(lost=pl.int_range(pl.len()) % 7 == 0, sure=pl.int_range(pl.len()) % 7 == 1)
+    model, loss = cp.fit("a ~ x + z", table), cp.fit("lost ~ x + a", table, at_risk="not sure")
+    effects = [
+        cp.effect(
+            cp.weigh(model, stabilize=own) * cp.weigh_censoring(loss, stabilize=own, when="before_outcome"),
+            "y",
+            adjust="x",
+        )
+        for own in (True, False)
+    ]
+    same_tables(*effects, 1e-7)
+
+
+@pytest.mark.parametrize("estimand", ["ATT", "ATO"])
+def test_the_target_is_set_at_the_decision(estimand):
+    table = people().with_row_index("id").with_columns(y=pl.col("y") + 2 * pl.col("a") * pl.col("x"))
+    long = pl.concat([table.with_columns(t=0), table.with_columns(t=1)])
+    late = cp.weigh(cp.fit("a ~ x + z", long, **PANEL, at_risk="t == 1"), estimand=estimand)
+    plain = cp.weigh(cp.fit("a ~ x + z", table), estimand=estimand)
+    found, expected = cp.msm("y ~ a * x", late, rows="last"), cp.msm("y ~ a * x", plain)
+    close(*(cp.contrast(own, 1, 0).table["estimate", "std_error"] for own in (found, expected)))

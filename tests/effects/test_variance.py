@@ -79,6 +79,10 @@ CASES = {
         SHORT,
         lambda t: cp.effect(short_weights(t, estimand="ATT"), "e", adjust="a + x", by="z").table,
     ),
+    "overlap contrast": (
+        SHORT,
+        lambda t: cp.contrast(cp.msm("y ~ a * x", short_weights(t, estimand="ATO")), 1, 0).table,
+    ),
     "dose": (SHORT, lambda t: cp.msm("y ~ x", short_weights(t, "x ~ z", "gaussian")).table),
     "arms": (SHORT, lambda t: cp.effect(short_weights(t, "g ~ x", "multinomial", estimand="ATM"), "y").table),
     "poisson": (SHORT, lambda t: cp.msm("d ~ a", short_weights(t, method="cbps"), family="poisson").table),
@@ -130,3 +134,10 @@ def test_failed_replicates_are_counted():
     assert "0 of 20 replicates failed" in repr(
         cp.effect(cp.weigh(cp.fit("a ~ x", people())), "y", variance="bootstrap", replicates=20)
     )
+
+
+def test_the_bootstrap_moves_the_overlap_population():
+    table = people(800).with_columns(y=pl.col("y") + 6 * pl.col("a") * pl.col("x"))
+    weights = cp.weigh(cp.fit("a ~ x", table), estimand="ATO")
+    results = cp.msm("y ~ a * x", weights), cp.msm("y ~ a * x", weights, variance="bootstrap", replicates=400)
+    close(*(cp.contrast(own, 1, 0).table["std_error"][-1] for own in results), 0.08)

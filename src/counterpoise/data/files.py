@@ -13,7 +13,7 @@ import polars as pl
 
 from counterpoise.data.parquet import ParquetSource
 from counterpoise.data.sheets import read_delimited, read_excel
-from counterpoise.data.sources import LazySource, PandasSource, PolarsSource, Source, reading
+from counterpoise.data.sources import ArrowSource, LazySource, PandasSource, PolarsSource, Source, reading
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, OptionError, check_choice, count
 
@@ -82,6 +82,8 @@ def open_source(data: Any, wanted: Collection[str] = (), text: Collection[str] =
         return LazySource(data)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return PandasSource(data)
+    if hasattr(data, "column_names") and hasattr(data, "__arrow_c_stream__"):
+        return ArrowSource(data)
     if hasattr(data, "__arrow_c_stream__"):
         with reading("the Arrow table"):
             return PolarsSource(pl.DataFrame(data))

@@ -207,6 +207,8 @@ class Partition:
 
     def describe_row(self, row: int) -> str:
         """A row as an error message names it."""
+        if not self.layout.ids.name:  # made up for a strategy or a contrast
+            return "a hypothetical row"
         where = f"data row {self.layout.source_rows[row] + 1:,}"
         if self.times.name is None:
             return where

@@ -147,10 +147,10 @@ def read_delimited(
         rows = _checked_rows(path, content.decode(), mark, len(header), row + 1)
         cells = pl.DataFrame(rows, schema, orient="row")
     source = SheetSource(path, header, cells, text, decimal)
-    source.likely_decimal = decimal or (None if mark == ";" else ".")
     mark_used = decimal or (
         source.cells.height and SheetSource(path, header, cells.head(1000), text, None)._decimal_elsewhere()
     )
+    source.likely_decimal = decimal or (None if mark == ";" or mark_used == "," else ".")
     source.notes = (
         f"Read {count(source.n_rows, 'row')} from {path.name}: separator {SEPARATORS.get(mark, repr(mark))}, "
         f"decimal {'comma' if mark_used == ',' else 'point'}, header on line {row + 1}.",

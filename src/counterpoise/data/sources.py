@@ -60,7 +60,7 @@ def fold(name: str) -> str:
 
 
 class PolarsSource(Source):
-    """A Polars or Arrow table."""
+    """A Polars table."""
 
     def __init__(self, frame: pl.DataFrame) -> None:
         self.frame, self.names, self.n_rows = frame.clone(), frame.columns, frame.height
@@ -86,14 +86,34 @@ class PandasSource(Source):
         )
 
 
+class ArrowSource(Source):
+    """A PyArrow table."""
+
+    def __init__(self, table: Any) -> None:
+        self.table, self.names, self.n_rows = table, table.column_names, table.num_rows
+
+    def read(self, names: Sequence[str]) -> pl.DataFrame:
+        with reading("the Arrow table"):
+            return pl.DataFrame([_from_arrow(self.table[self.find(name)]).alias(name) for name in names])
+
+
+def _from_arrow(column: Any) -> pl.Series:
+    series = pl.Series(column)
+    if getattr(column.type, "ordered", False):  # Polars forgets the order of an Arrow dictionary
+        pieces = getattr(column, "chunks", [column])
+        levels = [level for piece in pieces for level in pl.Series(piece.dictionary).cast(pl.String)]
+        return series.cast(pl.String).cast(pl.Enum(list(dict.fromkeys(levels))))
+    return series.dt.replace_time_zone(None) if series.dtype == pl.Datetime else series
+
+
 def _from_pandas(column: Any) -> pl.Series:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return pl.Series(column.to_numpy())
+    if getattr(column.dtype, "storage", None) == "pyarrow":
+        return _from_arrow(column.array.__arrow_array__())
     if column.dtype.kind in "mM":
         naive = column.dt.tz_localize(None) if column.dtype.kind == "M" else column
         return pl.Series(naive.dt.as_unit("us").to_numpy())
-    if getattr(column.dtype, "storage", None) == "pyarrow":
-        return pl.Series(column.array.__arrow_array__())
     if column.dtype == "category":
         codes, levels = column.cat.codes.to_numpy(), list(column.cat.categories)
         texts = [show(level) for level in levels]

@@ -115,7 +115,8 @@ def learn_times(seen: pl.Series) -> Times:
     if numbers is None or len(set(numbers)) < len(numbers):
         raise DataError(
             f"The order of the times in `{name}` is not clear: {listing(map(repr, texts))}. Use numbers, "
-            "dates written as 2024-01-31, or an ordered category, with one spelling for each time."
+            "dates written as 2024-01-31, or an ordered category (in a file, a Polars Enum), with "
+            "one spelling for each time."
         )
     return Times(name, texts.gather(np.argsort(numbers)), np.sort(numbers))
 

@@ -12,7 +12,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.diagnostics.positivity import failures
 from counterpoise.effects.numerators import check_numerator
 from counterpoise.errors import DesignError, count, warn
-from counterpoise.formula.expression import Node
+from counterpoise.formula.expression import Node, column
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.variables import Role, as_numbers, find_roles
@@ -112,13 +112,17 @@ def _check_rows_not_at_risk(weights: Weights, roles: Mapping[Node, Role]) -> lis
 def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample: Sample) -> None:
     fitted = source.model.fitted
     name = fitted.response.node.text
-    used = {column for factor in fitted.design.formula.factors for column in factor.current_columns}
-    if source.stage != LOSS_AFTER and (
-        shared := (used | fitted.response.node.current_columns) & outcome.current_columns
-    ):
-        # A change score may hold a baseline covariate, as long as it holds something later too.
-        whole = shared == outcome.current_columns
-        if whole and cohort.find(lambda part: fitted.sample.uses(part) & sample.uses(part))[0]:
+    used = {own for factor in fitted.design.formula.factors for own in factor.current_columns}
+    response = fitted.response.node
+    if source.stage == TREATMENT or response.op == "column" or response == outcome:
+        used |= response.current_columns  # one status column may well tell both loss and the event
+    if source.stage != LOSS_AFTER and used & outcome.current_columns:
+        # A change score may hold a covariate, as long as it holds something later too.
+        roles = find_roles(cohort, sample, [column(own) for own in outcome.current_columns], None)
+        varying = {node.options[0] for node, role in roles.items() if role.kind == "varying"}
+        if (varying or outcome.current_columns) <= used and cohort.find(
+            lambda part: fitted.sample.uses(part) & sample.uses(part)
+        )[0]:
             raise DesignError(
                 f"The outcome `{outcome.text}` is in the model of `{name}` on the same row, but comes "
                 f"after it. Use lag({outcome.source}) there"

@@ -78,7 +78,8 @@ def check_final_outcome(outcome: Node, course: Course) -> None:
             f"{count(course.early_endings, 'person has', 'people have')} `{outcome.text}` and no rows "
             "after it, so the last time would describe survivors only. With the event on each person's "
             "last row alone, fit cp.msm(..., "
-            'family="binomial") on all rows, and use cp.risk_curves.'
+            'family="binomial") on all rows, and use cp.risk_curves. If it is measured only at the end, '
+            "leave it empty for people who leave."
         )
 
 

@@ -48,7 +48,7 @@ def doubly_robust(
 
     def unstabilised(weighing: Weighing) -> Weighing:
         numerators = [Factor(source.numerator.fitted) for source in weights.sources if source.numerator]
-        undo = Cumulative(tuple(numerators)) if numerators else None
+        undo = Product(tuple(Cumulative((own,)) for own in numerators)) if numerators else None
         if undo and weighing.resample:
             return replace(weighing, recipe=Product((weighing.recipe, undo.refit(cohort, weighing.resample))))
         return replace(weighing, recipe=Product((weighing.recipe, undo))) if undo else weighing

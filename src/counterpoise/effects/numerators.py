@@ -50,9 +50,15 @@ def check_numerator(
             )
     _check_forms(source.numerator, roles, formula, in_msm)
     past = [node for node, role in roles.items() if role.kind in ("past", "running")]
-    if not past or once or any(role.kind in ("past", "running", "varying") for role in in_msm.values()):
+    if not past or once:
         return []
     assert treatment is not None
+    if any(
+        role.kind in ("past", "running")
+        or (role.kind == "varying" and _starts_with_treatment(cohort, fitted.sample, node, treatment))
+        for node, role in in_msm.items()
+    ):
+        return []
     message = (
         f"The numerator holds past treatment (`{past[0].text}`) and the outcome model holds none, so any "
         f"carry-over biases the estimate. Add lag({treatment.source}) or cum({treatment.source}) to the "
@@ -62,6 +68,18 @@ def check_numerator(
     if not source.own_numerator:
         raise DesignError(message)
     return [message]
+
+
+def _starts_with_treatment(cohort: Cohort, sample: Sample, node: Node, treatment: Node) -> bool:
+    """Whether a column has one value until people are first treated, as a ready-made history does."""
+
+    def until_treated(part: Partition) -> set[float]:
+        scope = sample.scope(part)
+        untreated = part.cum(as_numbers(scope.value(treatment)) != 0) == 0
+        values = as_numbers(scope.value(node))[untreated]
+        return set(np.unique(values[np.isfinite(values)])[:2].tolist())
+
+    return len(cohort.total(until_treated)) < 2
 
 
 def _check_forms(

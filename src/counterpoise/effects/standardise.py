@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
+from counterpoise.effects.arms import weighted_rows
 from counterpoise.effects.inference import Estimates
 from counterpoise.effects.msm import Msm
-from counterpoise.effects.stacked import Influence
-from counterpoise.effects.strategies import World
+from counterpoise.effects.stacked import Influence, stacked_influence
+from counterpoise.effects.strategies import World, target_of
 from counterpoise.engine.solution import Solution
 from counterpoise.models.fitted import Resample
 from counterpoise.result import Array
+from counterpoise.weighting.factors import Tilted
 
 _PEOPLE_TIMES_AT_ONCE = 500_000
 
@@ -45,8 +49,16 @@ def standardise(
     cohort, inference = result.weights.cohort, result.inference
     chunk = max(1, _PEOPLE_TIMES_AT_ONCE // len(cohort.times))
 
+    # The ATO's and ATM's population is defined by the score, and so moves with the treatment model.
+    weights = result.weights
+    tilts = [
+        own
+        for own in weights.weighing.recipe.dependences()
+        if isinstance(own.factor, Tilted) and weights.estimand in ("ATO", "ATM") and world.has_covariates
+    ]
+
     def predictions(
-        predict: Predict, part: Partition, resample: Resample | None, graded: bool
+        world: World, predict: Predict, part: Partition, resample: Resample | None, graded: bool
     ) -> list[tuple[Array, Array, Prediction]]:
         people, counts = world.people(part, resample)
         if not world.has_covariates and len(people):  # everyone is alike
@@ -57,12 +69,15 @@ def standardise(
         ]
 
     def means(solution: Solution, resample: Resample | None, graded: bool) -> tuple[float, Array, Array]:
-        predict = predictor(solution)
+        predict, seen = predictor(solution), world
+        if resample and tilts:
+            again = replace(weights, weighing=weights.weighing.refit(cohort, resample))
+            seen = replace(world, target=target_of(again))
 
         def sums(part: Partition) -> list[tuple[float, Array, Array | None]]:
             return [
                 (n.sum(), own.values @ n, own.gradient)
-                for _, n, own in predictions(predict, part, resample, graded)
+                for _, n, own in predictions(seen, predict, part, resample, graded)
             ]
 
         sizes, totals, gradients = zip(*cohort.total(sums), strict=True)
@@ -92,8 +107,16 @@ def standardise(
 
     def through_covariates(part: Partition) -> Array:
         direct = np.zeros((len(values), part.n_people))
-        for people, counts, own in predictions(predict, part, None, False) if world.has_covariates else ():
+        for people, counts, own in (
+            predictions(world, predict, part, None, False) if world.has_covariates else ()
+        ):
             direct[:, people] = (own.values - values[:, None]) * counts / size
         return direct
 
-    return Estimates(known, inference.covariance(through_fit.through(directions, through_covariates)))
+    through_people: Callable[[Partition], Array] = through_covariates
+    if tilts and world.decisions and inference.kind == "stacked":
+        equation = partial(
+            weighted_rows, world.decisions, lambda part: through_covariates(part)[:, part.rows.person]
+        )
+        through_people = stacked_influence(cohort, tilts, equation, len(values)).of
+    return Estimates(known, inference.covariance(through_fit.through(directions, through_people)))

@@ -18,6 +18,7 @@ from counterpoise.formula.design import Design
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import Node, column
 from counterpoise.formula.matrix import Matrix
+from counterpoise.formula.sample import Sample
 from counterpoise.models.fitted import Resample
 from counterpoise.models.response import Response
 from counterpoise.models.variables import find_roles
@@ -135,15 +136,19 @@ class World:
     has_covariates: bool
     weighing: Weighing
     target: Callable[[Partition], Array]
+    decisions: Sample | None  # with one decision, the rows that say who is in the target
 
     def people(self, part: Partition, resample: Resample | None) -> tuple[Array, Array]:
         """The people in the target population, and how much each counts."""
         base = Weighing(self.weighing.recipe, self.weighing.sample, self.weighing.sampling, resample).base(
             part
         )
-        share = self.target(part)[part.first_rows]
+        rows, decisions = part.first_rows.copy(), self.decisions and self.decisions.rows(part)
+        if decisions:
+            rows[decisions.person] = np.arange(len(part))[decisions.index]
+        share = self.target(part)[rows]
         people = np.flatnonzero(share > 0)
-        return people, (share * base[part.first_rows])[people]
+        return people, (share * base[rows])[people]
 
     def rows(self, part: Partition, people: Array, course: Array, times: Array) -> Matrix:
         """The predictors at some times, had these people followed a course."""
@@ -204,7 +209,8 @@ def make_world(result: Msm) -> World:
         by_time[name] = np.array([min(seen[time])[1] for time in range(len(cohort.times))])
     names = {name for factor in design.formula.factors for name in factor.columns}
     has_covariates = bool(names - {cohort.time, *treatment.columns, *by_time})
-    return World(design, fitted.response, by_time, has_covariates, weights.weighing, target_of(weights))
+    target = target_of(weights), fitted.sample if weights.model.one_decision else None
+    return World(design, fitted.response, by_time, has_covariates, weights.weighing, *target)
 
 
 def _first_of_each_time(name: str, part: Partition) -> dict[int, list[Any]]:

@@ -93,7 +93,8 @@ class Solution:
     def report(self, to_coefficients: Any = None) -> Reported:
         """The coefficients, with later columns left out where earlier ones explain them."""
         if to_coefficients is None:
-            to_coefficients = self.problem.space.to_coefficients(mixing_of(self.problem.design))
+            design = self.problem.design
+            to_coefficients = self.problem.space.to_coefficients(mixing_of(design), design.offsets)
         aliased = np.diff(to_coefficients.indptr) == 0
         if not self.aliasing.kept.all():
             pivots, echelon = _echelon(exact_product(to_coefficients, self.aliasing.null.T).T)

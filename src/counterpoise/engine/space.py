@@ -8,6 +8,7 @@ the information matrix, which is what makes a pass and a solve linear in the num
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -148,10 +149,13 @@ class Space:
     def _runs(self) -> tuple[Array, Array]:
         return np.unique(self.owner, return_index=True)
 
-    def to_coefficients(self, mixing: Array | None = None, target: Space | None = None) -> Any:
+    def to_coefficients(
+        self, mixing: Array | None, offsets: Mapping[int, Array], target: Space | None = None
+    ) -> Any:
         """The sparse matrix that gives coefficients from parameters.
 
-        `mixing[j, i]` is how much of the target's predictor j this space's predictor i holds.
+        `mixing[j, i]` is how much of the target's predictor j this space's predictor i holds. `offsets` are
+        what was taken from some predictors at each time, and so is owed to the intercepts.
         """
         target = target or self
         pairs = (
@@ -175,5 +179,12 @@ class Space:
                 entries.append(
                     (scaled, target.positions[j + shift][rows], self.of_predictor(i + shift)[columns])
                 )
+        for i, offset in offsets.items():
+            owed = -(target.shapes[0].to_coefficients * offset[self.active]) @ self.shapes[i].basis
+            rows, columns = np.nonzero(owed)
+            entries += [
+                (owed[rows, columns], target.positions[shift][rows], self.of_predictor(i + shift)[columns])
+                for shift in range(0, self.k * self.q, self.q)
+            ]
         values, rows, columns = map(np.concatenate, zip(*entries, strict=True))
         return sparse.csr_array((values, (rows, columns)), shape=(target.n_coefficients, self.size))

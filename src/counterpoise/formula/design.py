@@ -54,6 +54,13 @@ class Design:
     n_dense: int
     # Dense predictors that are built less their projection on earlier ones, to keep precision.
     sweeps: Mapping[int, Array] = field(default_factory=dict)
+    # And those that are then built less a value for each time, which the intercepts absorb.
+    offsets: Mapping[int, Array] = field(default_factory=dict)
+
+    @property
+    def raw(self) -> Design:
+        """The design with its predictors as they are."""
+        return replace(self, sweeps={}, offsets={})
 
     @property
     def names(self) -> list[str]:
@@ -92,7 +99,9 @@ class Design:
     def key(self) -> str:
         """Equal for designs that differ only in how their slopes vary, so that they share one matrix."""
         pieces = [[(node.text, index) for node, index in product] for product in self.predictors]
-        return repr((pieces, {k: sweep.tolist() for k, sweep in self.sweeps.items()}))
+        return repr(
+            (pieces, [{k: v.tolist() for k, v in own.items()} for own in (self.sweeps, self.offsets)])
+        )
 
     def build(self, scope: Scope, rows: Rows) -> Matrix:
         """The predictors on any rows. Undefined values are refused."""
@@ -113,6 +122,8 @@ class Design:
                 if k in self.sweeps:
                     dense[k] -= self.sweeps[k] @ dense[:k]
                 held = {node: values for node, values in held.items() if last_use[node] > k}
+        for k, offset in self.offsets.items():
+            dense[k] -= offset[rows.time]
         return Matrix(
             rows, dense, self._sparse(held, len(rows)) if self.n_dense < len(self.predictors) else None
         )

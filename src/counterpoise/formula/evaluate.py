@@ -122,11 +122,7 @@ class Scope:
 
     def _column(self, name: str) -> Values:
         values, coding = self.part.column(name), self.context.codings.get(name)
-        if coding is None:
-            return values
-        if isinstance(values, Labels):
-            return values.recode([coding.get(level, np.nan) for level in values.levels])
-        return np.select([values == float(label) for label in coding], list(coding.values()), np.nan)
+        return values if coding is None else coded(values, coding)
 
     def _history(self, node: Node) -> Values:
         part = self.part
@@ -145,7 +141,8 @@ class Scope:
         k, fill = node.options
         if isinstance(values, Labels):
             levels = values.levels if fill is None else tuple(dict.fromkeys([*values.levels, show(fill)]))
-            code = 0 if fill is None else levels.index(show(fill))
+            zero = next((i for i, level in enumerate(levels) if label_number(level) == 0), 0)
+            code = zero if fill is None else levels.index(show(fill))
             return Labels(
                 reduce(lambda codes, _: part.lag(codes, code), range(k), values.codes.astype(int)), levels
             )
@@ -200,6 +197,13 @@ class Scope:
                 for arg, other, side in zip(node.args, node.args[::-1], sides, strict=True)
             )  # fmt: skip
         return np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b))
+
+
+def coded(values: Values, coding: Mapping[str, float]) -> Array:
+    """Values as the 0 and 1 that a treatment's labels stand for; NaN for any other."""
+    if isinstance(values, Labels):
+        return values.recode([coding.get(level, np.nan) for level in values.levels])
+    return np.select([values == label_number(label) for label in coding], list(coding.values()), np.nan)
 
 
 def _is_number(node: Node) -> bool:

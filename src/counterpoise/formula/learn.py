@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from counterpoise.result import Array
 
 MAX_LEVELS = 2_500
 _MOST_NUMERIC_LABELS = 50
+_FORMATTED = re.compile(r"\W{0,3}\d[\d\WeET]*")  # 12.5, $1,200, 12% or 2024-01-31
 
 
 class Categories(NamedTuple):
@@ -241,8 +243,8 @@ def _refuse_stray_text(cohort: Cohort, sample: Sample, node: Node, names: Sequen
             f"example {example}. Correct or empty those cells, or write C({node.source}) if it is a "
             "category."
         )
-    if numeric > _MOST_NUMERIC_LABELS:
+    if (numeric := sum(map(bool, map(_FORMATTED.fullmatch, names)))) > _MOST_NUMERIC_LABELS:
         raise DataError(
-            f"`{node.text}` holds {numeric:,} different numbers stored as text, such as {names[-1]!r}. "
-            f"Convert it to numbers, or write C({node.source}) if it is a category."
+            f"`{node.text}` holds {numeric:,} different numbers or dates stored as text, such as "
+            f"{names[-1]!r}. Convert it, or write C({node.source}) if it is a category."
         )

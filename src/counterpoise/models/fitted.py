@@ -87,7 +87,7 @@ class Fitted:
             and part.holds(self.sample, design.key)
         ):
             k = design.predictors.index(((node, 0),))
-            if k not in design.sweeps:
+            if k not in (*design.sweeps, *design.offsets):
                 return np.asarray(design.matrix(part).dense[k])
         return self.sample.numbers(node, part)
 

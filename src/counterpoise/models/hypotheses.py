@@ -11,7 +11,7 @@ import polars as pl
 from scipy.special import chdtrc
 
 from counterpoise.data.partition import Partition
-from counterpoise.engine.conditioning import conditioned, mixing_of
+from counterpoise.engine.conditioning import conditioned, raw_slopes, working_slopes
 from counterpoise.engine.information import Inverse
 from counterpoise.engine.problem import Problem, Sums
 from counterpoise.engine.space import Space
@@ -58,7 +58,7 @@ class _Variant:
 
 
 def _variant(base: Model, problem: Problem) -> _Variant:
-    design = replace(problem.design, sweeps={})
+    design = problem.design.raw
     space = Space(design, problem.family.k)
     design = conditioned(base.cohort, design, space, int(np.argmax(base.census.by_partition)))
     return _Variant(base, replace(problem, design=design, space=space, limits=()))
@@ -284,10 +284,8 @@ def _wald(model: Model, null: Problem, robust: bool) -> tuple[float, int]:
         )
     predictors, own = solution.problem.design.predictors, null.design.predictors
     mapping: Array = np.array([[set(a) == set(b) for b in own] for a in predictors], dtype=float)
-    inner, outer = mixing_of(null.design), mixing_of(solution.problem.design)
-    mapping = mapping if inner is None else mapping @ inner
-    mapping = mapping if outer is None else np.linalg.solve(outer, mapping)
-    allowed = space.reduce(null.space.expand(np.eye(null.space.size)) @ mapping.T)
+    slopes = raw_slopes(null.design, null.space.expand(np.eye(null.space.size))) @ mapping.T
+    allowed = space.reduce(working_slopes(solution.problem.design, slopes))
     allowed /= np.sqrt(np.maximum(allowed**2 @ inverse.information.diagonal(), 1e-290))[:, None]
 
     def standardised(vectors: Array) -> Array:

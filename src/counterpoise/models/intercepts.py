@@ -42,7 +42,9 @@ def intercepts(model: Model, *, variance: str | None = None) -> Table:
     if not own:
         raise OptionError("This model has no intercept. Remove `0` or `- 1` from its formula.")
     all_contrasts = (
-        model.recentred[1] if model.recentred else fitted.problem.space.to_coefficients(mixing_of(design))
+        model.recentred[1]
+        if model.recentred
+        else fitted.problem.space.to_coefficients(mixing_of(design), design.offsets)
     )
     by_time = design.time_columns([design.coefficients[j].time_part for j in own])[design.active]
     contrasts = sparse.csr_array(by_time) @ all_contrasts[own]

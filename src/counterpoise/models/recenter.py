@@ -72,7 +72,9 @@ def recenter(model: Model, values: Mapping[str, float]) -> Model:
             "Moving zero would change this model, because an interaction or power lacks its lower-order "
             "terms. Add them, as `x * z` does, and fit again."
         )
-    contrasts = space.to_coefficients(mixing if swept is None else mixing @ swept, target_space)
+    contrasts = space.to_coefficients(
+        mixing if swept is None else mixing @ swept, design.offsets, target_space
+    )
     return replace(model, centres=centres, recentred=(target, contrasts))
 
 
@@ -116,7 +118,7 @@ def _mixing(old: Design, new: Design, polynomial: list[Node], centres: Mapping[N
         elif not is_time_only(factor, old.times.name):
             given[factor] = random.normal(size=(state.width, n) if state else n)
     scope = Scope(part, old.sample.context, given)
-    before, after = (replace(design, sweeps={}).build(scope, part.rows).full() for design in (old, new))
+    before, after = (design.raw.build(scope, part.rows).full() for design in (old, new))
     sizes_before, sizes_after = np.linalg.norm(before, axis=1), np.linalg.norm(after, axis=1)
     unit = np.linalg.lstsq((after / sizes_after[:, None]).T, (before / sizes_before[:, None]).T)[0]
     mixing: Array = unit * (np.abs(unit) > 1e-10) * sizes_before / sizes_after[:, None]

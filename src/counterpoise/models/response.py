@@ -74,7 +74,9 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
     labels = sorted(cohort.total(distinct), key=lambda label: (label_number(label) or 0, label))
     numbers = [label_number(label) for label in labels]
     if treated is None and set(numbers) <= {0, 1}:
-        return Response(node), Context()
+        spelt = {label: number or 0.0 for label, number in zip(labels, numbers, strict=True)}
+        is_text = node.op == "column" and node.options[0] in cohort.store.levels
+        return Response(node), Context(codings={node.options[0]: spelt} if is_text else {})
     if len(labels) > 2 and not set(numbers) <= {0, 1}:
         check_spellings(
             node.text, [label for label, number in zip(labels, numbers, strict=True) if number not in (0, 1)]

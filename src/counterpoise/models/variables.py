@@ -11,6 +11,7 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
 from counterpoise.data.values import Labels, Values, show
+from counterpoise.formula.evaluate import coded
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.learn import MAX_LEVELS, Categories, is_time_only
 from counterpoise.formula.sample import Sample
@@ -172,6 +173,10 @@ def _evidence(
         lag2 = part.lag(lag, np.nan)
         past = [lag, lag2, part.lag(lag2, np.nan), start + total - a, np.maximum(start, total > a)]
         current = [a, start + total - a[part.baseline_rows], total > 0, total / part.cum(np.ones(len(part)))]
+        if coding := sample.context.codings.get(treatment.options[0] if treatment.op == "column" else ""):
+            alike = coded(scope.value(node), coding)  # a ready-made lag holds the treatment's own labels
+            if np.isfinite(alike[np.isfinite(x + lag)]).all():
+                x = np.where(np.isnan(alike + x), x, alike)
         misses = np.array(
             [np.count_nonzero(np.abs(x - h) > 1e-6) if np.isfinite(h).any() else 1 for h in past + current]
         )

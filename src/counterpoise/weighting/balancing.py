@@ -9,7 +9,7 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.engine.conditioning import mixing_of
+from counterpoise.engine.conditioning import raw_slopes
 from counterpoise.engine.families import Family, Terms, one_predictor
 from counterpoise.engine.newton import maximise
 from counterpoise.engine.problem import Problem
@@ -133,7 +133,7 @@ def _balance(cohort: Cohort, like: Fitted, problem: Problem, start: Array, n_row
 def _refuse_imbalance(cohort: Cohort, solution: Solution, converged: bool) -> None:
     """Name the terms that no weights can balance."""
     problem = solution.problem
-    raw, family = replace(problem.design, sweeps={}), problem.family
+    raw, family = problem.design.raw, problem.family
     assert isinstance(family, Tilt)
 
     def survey(part: Partition) -> tuple[Array, list[Array]]:
@@ -153,8 +153,7 @@ def _refuse_imbalance(cohort: Cohort, solution: Solution, converged: bool) -> No
     reason = "lies outside that arm's range"
     if not blamed:
         # The direction in which the objective rises for ever shows which terms conflict.
-        mixing = mixing_of(problem.design)
-        slopes = solution.slopes.sum(axis=0)[0] if mixing is None else mixing @ solution.slopes.sum(axis=0)[0]
+        slopes = raw_slopes(problem.design, solution.slopes).sum(axis=0)[0]
         pull = np.abs(slopes) * np.sqrt(np.maximum(squares / total[0] - mean**2, 0))
         blamed, reason = (
             [j for j in np.argsort(-pull)[:4].tolist() if pull[j] > pull.max() / 4],

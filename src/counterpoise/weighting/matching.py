@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.stores import hash_ids
-from counterpoise.entry import check_number, public
+from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import DesignError, OptionError, check_choice, count
 from counterpoise.formula.expression import column
 from counterpoise.formula.sample import refuse_missing, take_census
@@ -78,6 +78,7 @@ def match(
         if distance != "logit":
             raise OptionError('A caliper is on the logit scale. Leave distance= out, or make it "logit".')
     cohort, fitted = model.cohort, model.fitted
+    expect(exact, (str, list, tuple), "a column's name, or a list of them, for exact=")
     names = [exact] if isinstance(exact, str) else list(exact)
     cohort.require(names)
     refuse_missing(
