@@ -244,6 +244,17 @@ def test_the_history_of_a_shifted_column_keeps_its_precision(terms):
     close(*(cp.recenter(model, {"lag(a)": 1}).table["estimate"][-1] for model in (near, far)))
 
 
+def test_a_product_with_such_a_history_is_refused_until_it_is_centred():
+    visits = cp.simulate(800, times=4, seed=2)
+    far, formula = visits.with_columns(pl.col("l") + 1e6), "a ~ C(t) * lag({}) * sex"
+    with pytest.raises(cp.CounterpoiseError, match=r"center\(l\)"):
+        cp.fit(formula.format("l"), far, **PANEL)
+    close(
+        cp.fit(formula.format("center(l)"), far, **PANEL).predict(),
+        cp.fit(formula.format("l"), visits, **PANEL).predict(),
+    )
+
+
 def test_arrow_types_keep_their_meaning():
     import pyarrow as pa
 

@@ -246,7 +246,7 @@ def read_excel(
         numbers.cast(pl.String).zip_with(
             (numbers != numbers.round()).fill_null(False)
             & texts.cast(pl.Float64, strict=False).is_not_null(),
-            texts,
+            texts.str.strip_suffix(" 00:00:00"),  # a date
         )
         for texts, numbers in zip(whole, exact, strict=True)
     )

@@ -12,7 +12,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.diagnostics.positivity import failures
 from counterpoise.effects.numerators import check_numerator
 from counterpoise.errors import DesignError, count, warn
-from counterpoise.formula.expression import Node, column
+from counterpoise.formula.expression import Node, column, quote
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.variables import Role, as_numbers, find_roles
@@ -125,7 +125,7 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
         )[0]:
             raise DesignError(
                 f"The outcome `{outcome.text}` is in the model of `{name}` on the same row, but comes "
-                f"after it. Use lag({outcome.source}) there"
+                f"after it. Use lag({quote(min(used & outcome.current_columns))}) there"
                 + ("." if source.stage == TREATMENT else ', or when="after_outcome".')
             )
     if not source.timing_stated:

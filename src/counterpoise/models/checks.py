@@ -14,6 +14,7 @@ from counterpoise.formula.expression import Node, check_history
 from counterpoise.formula.sample import Census, Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.response import Response
+from counterpoise.models.variables import as_numbers
 from counterpoise.result import Array
 
 _ENOUGH_TO_TELL = 10
@@ -148,6 +149,28 @@ def check_lags(cohort: Cohort, problem: Problem, treatment: Node | None) -> None
                 "would pass for a real one. Add first() to the formula, or state the value, as in "
                 f"lag({node.args[0].source}, fill=0)."
             )
+
+
+def check_precision(cohort: Cohort, problem: Problem, partition: int) -> None:
+    """Refuse a product with the history of a huge, nearly constant number. It could pass for aliased."""
+    sample = problem.design.sample
+    inner = {
+        node.args[0]
+        for product in problem.design.predictors
+        for factor, _ in product
+        for node in factor.walk()
+        if node.op in ("lag", "cum") and (len(product) > 1 or factor.op not in ("lag", "cum"))
+    }
+
+    def far_from_zero(part: Partition) -> list[str]:
+        columns = {node.source: as_numbers(sample.scope(part).value(node)) for node in inner}
+        return sorted(name for name, x in columns.items() if 0 < np.nanstd(x) < 1e-5 * abs(np.nanmean(x)))
+
+    for name in cohort.total(far_from_zero, range(partition, partition + 1)) if inner else ():
+        raise DataError(
+            f"`{name}` is too far from 0, beside its spread, for its history to enter a product precisely. "
+            f"Use center({name}) in its place."
+        )
 
 
 def check_copies(cohort: Cohort, problem: Problem, partition: int) -> None:

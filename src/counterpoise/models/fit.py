@@ -246,7 +246,8 @@ def _pose(
     if cohort.time:
         checks.check_lags(cohort, problem, response.node)
         if census.people < census.by_time.sum():
-            checks.check_copies(cohort, problem, int(np.argmax(census.by_partition)))
+            for check in (checks.check_copies, checks.check_precision):
+                check(cohort, problem, int(np.argmax(census.by_partition)))
     return problem
 
 
