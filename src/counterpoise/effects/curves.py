@@ -21,6 +21,7 @@ from counterpoise.errors import OptionError, listing
 from counterpoise.result import Z_95, Array, Result, Table, estimates, with_keys
 from counterpoise.weighting.weights import Weights
 
+_FEW_AT_RISK = 10
 COMPETING = "If a competing event was treated as censoring, these are the risks with that event removed."
 
 
@@ -60,9 +61,12 @@ class RiskCurves(Result):
 
     @property
     def main_time(self) -> int:
-        """The position of the last time that was asked for, or else of the last that every curve reaches."""
+        """The position of the last time that was asked for, or else of the last that the data support."""
         known = np.isfinite(self.risks.values).reshape(len(self.names), -1).all(axis=0)
-        return int([len(self.times) - 1, *np.flatnonzero(known), *self.grid.asked][-1])
+        steady = known & (self.sizes[:, 1:].min(axis=0) >= _FEW_AT_RISK) & self.is_continuous
+        return int(
+            [len(self.times) - 1, *np.flatnonzero(known), *np.flatnonzero(steady), *self.grid.asked][-1]
+        )
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -130,7 +134,8 @@ class RiskCurves(Result):
     def at(self, time: Any = None) -> Table:
         """Risks, differences, ratios and restricted mean survival at one time.
 
-        By default that is the last of ``times=``, or else the last time that every curve reaches.
+        By default that is the last of ``times=``, or else the last time that every curve reaches. With
+        durations, it is the last at which each arm has 10 people at risk.
 
         Examples
         --------
