@@ -197,7 +197,7 @@ def check(file: Path, /, *, quick: Quick = _NO_OPTIONS, reading: Reading = _AS_F
     study, _ = _study(file, quick, reading)
     _say(
         *analysis.check_study(study, analysis.open_study(study, file.parent, None)),
-        "The study is ready to run.",
+        "The keys, columns and weight models are valid. A run checks the outcome, which needs the weights.",
     )
 
 
@@ -256,5 +256,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except (CounterpoiseError, CycloptsError) as error:
             _complain("error", error)
             return 2
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            sys.stdout = io.StringIO()
+            return 141
         except KeyboardInterrupt:
             return 130

@@ -146,3 +146,16 @@ def test_a_point_groups_thousands_where_the_decimal_mark_is_a_comma(tmp_path, se
         path := tmp_path / "people.csv", separator=separator, decimal_comma=True
     )
     same_tables(cp.fit("a ~ l + pay", table), cp.fit("a ~ l + pay", path))
+
+
+def test_a_value_label_names_the_treatment(tmp_path):
+    table, path = people(300).with_columns(pl.col("a") + 1), tmp_path / "people.sav"
+    pyreadstat.write_sav(table.to_pandas(), path, variable_value_labels={"a": {1: "No", 2: "Yes"}})
+    same_tables(cp.fit("a ~ x", path, treated="yes"), cp.fit("a ~ x", table, treated=2))
+
+
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+def test_a_covariate_of_dates_is_a_trend(tmp_path, kind):
+    table = people(300).with_columns(entry=pl.date(2020, pl.int_range(pl.len()) % 12 + 1, 1))
+    (table.write_csv if kind == "csv" else table.write_excel)(path := tmp_path / f"people.{kind}")
+    same_tables(cp.fit("a ~ x + entry", path), cp.fit("a ~ x + entry", table))

@@ -270,3 +270,16 @@ def test_formatted_numbers_do_not_become_a_category(form):
     table = cp.simulate(600, times=1).with_columns(cost=pl.format(form, pl.col("id") % 80 + 10))
     with pytest.raises(cp.CounterpoiseError, match="numbers or dates stored as text"):
         cp.fit("a ~ cost", table)
+
+
+def test_a_prediction_does_not_depend_on_the_other_rows():
+    table = people().with_columns(g=pl.when(pl.int_range(pl.len()) % 9 > 0).then("g"))
+    model, kept = cp.fit("a ~ x + g", table, missing="indicator"), table["g"].ne_missing("a")
+    close(model.predict(table.filter(kept)), model.predict()[kept.to_numpy()])
+
+
+def test_a_date_can_be_compared_with_the_time():
+    visits = cp.simulate(300)
+    dated = visits.with_columns(t=pl.date(2020, pl.col("t") + 1, 1))
+    expected = cp.fit("a ~ l * I(t >= 2)", visits, **PANEL).predict()
+    close(cp.fit("a ~ l * I(t >= '2020-03-01')", dated, **PANEL).predict(), expected)

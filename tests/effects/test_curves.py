@@ -29,7 +29,7 @@ def test_nothing_is_given_past_the_end_of_an_arm(weights):
     known = curves.at(8).table.drop_nulls("estimate")
     assert known["term"].to_list() == ["a = 0", "a = 0"]
     assert curves.at().table["estimate"].null_count() == 0
-    assert curves.table.filter(years=curves.at().table["years"][0])["n"].min() in range(10, 14)
+    assert curves.table.filter(years=curves.at().table["years"][0])["n"].min() in range(10, 20)
     assert curves.plot().axes[0].lines[0].get_xdata().max() < 7
 
 

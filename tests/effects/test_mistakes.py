@@ -357,3 +357,78 @@ def test_the_target_is_set_at_the_decision(estimand):
     plain = cp.weigh(cp.fit("a ~ x + z", table), estimand=estimand)
     found, expected = cp.msm("y ~ a * x", late, rows="last"), cp.msm("y ~ a * x", plain)
     close(*(cp.contrast(own, 1, 0).table["estimate", "std_error"] for own in (found, expected)))
+
+
+def test_a_first_treatment_outside_at_risk_needs_a_model_or_a_term(visits):
+    weights = cp.weigh(cp.fit(RIGHT, visits, **PANEL, at_risk="t > 0"))
+    with pytest.raises(cp.CounterpoiseError, match=r"first rows outside at_risk.*baseline\(a\)"):
+        cp.msm("y ~ C(t) + cum(a)", weights)
+    assert by_term(cp.msm("y ~ C(t) + cum(a) + baseline(a)", weights))["cum(a)"] == pytest.approx(
+        0.5, abs=0.1
+    )
+
+
+def test_a_treatment_of_1_and_2_is_always_named_by_its_own_values(visits):
+    formula = "a ~ C(t) + l * lag(a)"
+    plain = cp.fit(formula, visits, **PANEL)
+    model = cp.fit(formula, visits.with_columns(pl.col("a") + 1), **PANEL, treated=2)
+    ratios = cp.odds_ratios(model, "l", at={"lag(a)": [1, 2]}).table
+    assert ratios.equals(cp.odds_ratios(model, "l").table)
+    close(ratios["estimate"], cp.odds_ratios(plain, "l").table["estimate"])
+    assert ratios["lag(a)"][:2].to_list() == [1, 2]
+    result = cp.msm("y ~ C(t) + C(a, reference=1) + lag(a)", cp.weigh(model))
+    close(result.table["estimate"], cp.msm("y ~ C(t) + a + lag(a)", cp.weigh(plain)).table["estimate"])
+    with pytest.raises(cp.CounterpoiseError, match="0 is not a strategy"):
+        cp.contrast(result, [0, 0, 1, 1])
+    once = cp.weigh(cp.fit("a ~ x", people().with_columns(pl.col("a") + 1), treated=2))
+    (shown,) = cp.report(cp.msm("y ~ a", once)).contents.results["contrast"]
+    close(shown.table["estimate"], cp.effect(once, "y").table["estimate"])
+
+
+def test_people_who_never_face_the_decision_do_not_set_the_truncation():
+    models = cp.fit("a ~ x", people(), at_risk="z == 1"), cp.fit("a ~ x", people().filter(z=1))
+    same_tables(*(cp.effect(cp.truncate(cp.weigh(own), (0.05, 0.95)), "y") for own in models))
+
+
+def test_a_wrong_curve_or_a_sampled_arm_is_no_positivity_failure():
+    for seed in range(15):
+        table = cp.simulate(3000, times=1, slopes=(1.2, 1.2), seed=seed).with_columns(
+            skewed=pl.col("l").exp()
+        )
+        sampled = table.filter((pl.col("a") == 1) | (pl.col("id") % 20 == 0)).with_columns(
+            w=20 - 19 * pl.col("a")
+        )
+        for model in (cp.fit("a ~ skewed", table), cp.fit("a ~ l", sampled, sampling_weights="w")):
+            assert "never" not in cp.positivity(model).table["status"]
+
+
+def test_an_end_outside_the_focal_arm_does_not_stop_the_att():
+    table = people().with_columns(arm=pl.when(pl.col("x") > 1).then(pl.lit("a")).otherwise("g"))
+    model = cp.fit("arm ~ x", table, family="multinomial", treated="b")
+    assert cp.effect(cp.weigh(model, estimand="ATT"), "y").table.height == 6
+    with pytest.raises(cp.CounterpoiseError, match="never"):
+        cp.effect(cp.weigh(model), "y")
+
+
+@pytest.mark.parametrize("link", ["logit", "log"])
+def test_an_arm_with_no_events_has_no_finite_ratio(link):
+    table = people(700).with_columns(rare=(pl.col("a") == 0) & (pl.int_range(pl.len()) % 30 == 0))
+    result = cp.msm("rare ~ a", cp.weigh(cp.fit("a ~ x", table)), family="binomial", link=link)
+    assert by_term(result)["a"] is None
+    assert by_term(cp.contrast(result, 1, 0))["a = 1"] == 0
+
+
+def test_yes_is_not_the_1_of_1_and_2():
+    table = people().with_columns(pl.col("a", "z") + 1)
+    with pytest.raises(cp.CounterpoiseError, match="not a value"):
+        cp.fit("a ~ x", table, treated="Yes")
+    with pytest.raises(cp.CounterpoiseError, match="Compare it with the code"):
+        cp.effect(cp.weigh(cp.fit("a ~ x", table, treated=2)), "z == 'Yes'")
+
+
+def test_numbered_arms_do_not_pass_for_a_dose():
+    weights = cp.weigh(
+        cp.fit("arm ~ x", people().with_columns(arm=pl.col("g").rank("dense")), family="multinomial")
+    )
+    with pytest.warns(cp.CounterpoiseWarning, match=r"C\(arm\)"):
+        cp.msm("y ~ arm", weights)

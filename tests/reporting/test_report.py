@@ -68,3 +68,26 @@ def test_a_model_on_the_log_scale_opens_with_its_ratio(family):
     ratio = result.table["estimate"].exp()[-1]
     assert f">{ratio:#.3g}<" in cp.report(result).html
     assert f"{ratio:.5g}" in repr(result)
+
+
+def test_the_words_follow_what_was_run():
+    table = cp.simulate(700, times=1, seed=1)
+    weights = cp.weigh(cp.fit("a ~ l", table, at_risk="sex == 1"), method="entropy")
+    results = cp.msm("y ~ a", weights, variance="robust"), cp.effect(weights, "y")
+    page = cp.report(*results).html
+    for words in (
+        "among those for whom",
+        "to balance the terms",
+        "the outcome model, standard errors are robust",
+    ):
+        assert words in page
+    assert weights.table["n"].sum() == table["sex"].sum() > weights.ess
+
+
+def test_no_table_is_split_by_id():
+    table = cp.simulate(100, seed=1)
+    weights = cp.weigh(cp.fit("a ~ l", table, id="id", time="t"), stabilize=False)
+    with pytest.raises(cp.CounterpoiseError, match="names people"):
+        cp.calibration(weights.model, by="id")
+    with pytest.raises(cp.CounterpoiseError, match="names nobody"):
+        cp.report(cp.msm("y ~ t + a + C(id)", weights))

@@ -10,6 +10,7 @@ from typing import Any
 import counterpoise as cp
 from counterpoise.command.study import Censoring, Study, Treatment
 from counterpoise.data.cohort import Cohort, open_cohort
+from counterpoise.diagnostics.covariates import read_factors
 from counterpoise.errors import OptionError, count
 from counterpoise.formula.expression import is_comparison, parse_expression
 from counterpoise.formula.terms import parse_formula
@@ -17,6 +18,7 @@ from counterpoise.models.fit import prepare
 from counterpoise.result import Result
 
 _WEIGHING = ("ipw", "entropy", "cbps", "ipt")
+_DEFAULTS = (("missing", "error"), ("gaps", "error"), ("family", "binomial"))
 _LEARNERS = {"boosting": "HistGradientBoostingClassifier", "forest": "RandomForestClassifier"}
 
 
@@ -66,6 +68,11 @@ def _model(
     options = _fit_options(study, section)
     if section.coefficients is None:
         return cp.fit(section.formula, earlier or cohort, **options)
+    options = {key: value for key, value in options.items() if (key, value) not in _DEFAULTS}
+    for key in options.keys() - inspect.signature(cp.from_coefficients).parameters.keys():
+        raise OptionError(
+            f"`{key}` does not apply to a model whose coefficients are given. Remove one of them."
+        )
     return cp.from_coefficients(section.formula, section.coefficients, cohort, **options)
 
 
@@ -76,7 +83,7 @@ def _weigh(model: cp.Model, section: Treatment) -> cp.Weights:
 
 
 def check_study(study: Study, cohort: Cohort) -> list[str]:
-    """Make every check that needs no fit, and say what was found."""
+    """Check the columns and the weight models as far as that needs no fit, and say what was found."""
     lines = list(cohort.source.notes)
     defaults = {
         name: p.default
@@ -94,7 +101,31 @@ def check_study(study: Study, cohort: Cohort) -> list[str]:
             f"{count(ready.census.by_time.sum(), 'row')} at risk."
         )
         lines += ready.remarks
+        if section is study.treatment and ready.census.people < ready.census.by_time.sum():
+            _refuse_one_decision_designs(study)
+    for other in filter(None, (study.balance, study.calibration, study.match)):
+        for given in other.options("covariates", "by", "exact").values():
+            cohort.require(name for factor in read_factors(cohort, given) for name in factor.columns)
     return lines
+
+
+def _refuse_one_decision_designs(study: Study) -> None:
+    treatment = study.treatment
+    asked = [
+        f"[{name}]"
+        for name in ("match", "subclassify", "trim", "effect", "kaplan_meier")
+        if getattr(study, name)
+    ]
+    asked += [
+        f'"{value}"'
+        for value in (treatment.estimand, treatment.method)
+        if value in ("ATT", "ATC", "ATO", "ATM", *_WEIGHING[1:])
+    ]
+    if asked:
+        raise OptionError(
+            f"{asked[0]} is for one decision, and people here make several. Remove it, or name the "
+            'one decision with at_risk = "first()".'
+        )
 
 
 def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
@@ -119,9 +150,10 @@ def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
             cp.from_values(model, study.from_values.values) if study.from_values else _weigh(model, treatment)
         )
     if study.compare:
-        others = {
-            name: _weigh(_model(study, section, cohort), section) for name, section in study.compare.items()
-        }
+        others = {}
+        for name, rival in study.compare.items():
+            other = _model(study, rival, cohort)
+            others[name] = _weigh(cp.trim(other, **study.trim.options()) if study.trim else other, rival)
         extras.append(cp.compare({"[treatment]": weights, **others}))
     for section in study.censoring:
         weights *= cp.weigh_censoring(

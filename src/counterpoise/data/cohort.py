@@ -13,7 +13,6 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.progress import tracked
 from counterpoise.data.sources import JoinedSource, has
 from counterpoise.data.stores import STREAM_ABOVE_ROWS, Local, MemoryStore, Panel, Store, hash_ids, mix
-from counterpoise.data.times import Times
 from counterpoise.entry import serial_blas
 from counterpoise.errors import DataError, OptionError
 from counterpoise.result import Array
@@ -89,9 +88,9 @@ def open_cohort(
     time: str | None,
     names: Sequence[str],
     executor: Any,
-    times: Times | None = None,
+    like: Cohort | None = None,
 ) -> Cohort:
-    """Read, validate and partition the user's table. `times` imposes another cohort's times."""
+    """Read, validate and partition the user's table. `like` imposes a cohort's times and levels."""
     for option, name in (("id", id), ("time", time)):
         if name is not None and not isinstance(name, str):
             raise OptionError(f"{option}= takes the name of a column, not a {type(name).__name__}.")
@@ -111,7 +110,8 @@ def open_cohort(
         source.find(name)
     if source.n_rows == 0:
         raise DataError("The data has no rows. Check the file, and any filter applied to it.")
-    return Cohort(_store(Panel(source, id, time, times), names, executor), executor)
+    imposed = (like.times, like.store.levels) if like else (None, {})
+    return Cohort(_store(Panel(source, id, time, *imposed), names, executor), executor)
 
 
 def _store(panel: Panel, names: list[str], executor: Any) -> Store:

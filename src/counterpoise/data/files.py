@@ -13,7 +13,15 @@ import polars as pl
 
 from counterpoise.data.parquet import ParquetSource
 from counterpoise.data.sheets import read_delimited, read_excel
-from counterpoise.data.sources import ArrowSource, LazySource, PandasSource, PolarsSource, Source, reading
+from counterpoise.data.sources import (
+    ArrowSource,
+    LazySource,
+    PandasSource,
+    PolarsSource,
+    Source,
+    fold,
+    reading,
+)
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, OptionError, check_choice, count
 
@@ -129,7 +137,7 @@ def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -
         with reading(path):
             source = PolarsSource(pl.read_ipc(path.read_bytes()))
     elif suffix in _STATISTICAL:
-        source = _read_statistical(path, _STATISTICAL[suffix])
+        source = _read_statistical(path, _STATISTICAL[suffix], text)
     elif suffix in _EXCEL:
         source = read_excel(path, wanted, text, file.sheet, file.decimal, file.header_row)
     else:
@@ -140,12 +148,19 @@ def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -
     return source
 
 
-def _read_statistical(path: Path, reader: str) -> Source:
+def _read_statistical(path: Path, reader: str, ids: Collection[str]) -> Source:
     """Stata, SAS and SPSS. Value labels are not applied: they would turn a 0/1 treatment into text."""
     import pyreadstat
 
     with reading(path, [pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError]):
         frame, metadata = getattr(pyreadstat, reader)(str(path), output_format="polars")
+    for own in frame:  # these formats store whole numbers as decimals
+        if (
+            fold(own.name) in map(fold, ids)
+            and own.dtype.is_float()
+            and ((own % 1 == 0) & (own.abs() < 2**63)).all()
+        ):
+            frame = frame.with_columns(own.cast(pl.Int64))
     source = PolarsSource(frame.with_columns(pl.col(pl.String).str.strip_chars().replace("", None)))
     source.value_labels = metadata.variable_value_labels
     return source

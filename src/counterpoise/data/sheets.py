@@ -64,7 +64,10 @@ class SheetSource(Source):
             cells = cells.set(cells.is_in(_MISSING).fill_null(False), None)
             numbers = self._numbers(cells)
         if numbers.null_count() > cells.null_count():
-            return cells  # labels; a stray one among numbers is reported where the column is used
+            dates = cells.str.to_date("%Y-%m-%d", strict=False)
+            # Otherwise labels; a stray one among numbers is reported where the column is used.
+            is_date = dates.null_count() == cells.null_count() and (cells.str.len_bytes() == 10).all()
+            return dates if is_date else cells
         whole = (numbers == numbers.round()).all() and (numbers.abs() < 2**53).all()
         return numbers.cast(pl.Int64) if whole else numbers
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -158,12 +158,13 @@ def checksum(frame: pl.DataFrame, first_row: int = 0) -> int:
 
 
 class Panel(NamedTuple):
-    """A table, the columns that index it, and any times imposed on it by another cohort."""
+    """A table, the columns that index it, and any times and levels imposed on it by another cohort."""
 
     source: Source
     id: str | None
     time: str | None
     times: Times | None
+    levels: Mapping[str, Levels]
 
 
 class Store:
@@ -174,7 +175,7 @@ class Store:
     remembers = False  # whether partitions keep what they compute from one pass to the next
 
     def __init__(self, panel: Panel) -> None:
-        self.source, self.id, self.time, self._imposed = panel
+        self.source, self.id, self.time, self._imposed, self._imposed_levels = panel
         self.keys = [name for name in (self.id, self.time) if name is not None]
         self.levels: dict[str, Levels] = {}
         self.loaded: list[str] = []
@@ -190,7 +191,9 @@ class Store:
 
     def settle_levels(self, name: str, labels: set[str], dtype: pl.DataType) -> None:
         """Put a text column's labels in order."""
-        self.levels[name] = order_levels(labels, dtype)
+        self.levels[name] = tuple(
+            dict.fromkeys([*self._imposed_levels.get(name, ()), *order_levels(labels, dtype)])
+        )
         if dtype != pl.String:
             self.categories.add(name)
 
@@ -210,7 +213,7 @@ class MemoryStore(Store):
 
     def __init__(self, panel: Panel, names: Sequence[str], settings: Local) -> None:
         super().__init__(panel)
-        source, id, time, _ = panel
+        source, id, time, *_ = panel
         self.settings = settings
         self.arrays: dict[str, Array] = {}
         self._anchors = self.keys or list(names)

@@ -54,6 +54,11 @@ def is_missing(values: Values) -> Array:
     return values.codes < 0 if isinstance(values, Labels) else ~np.isfinite(values)
 
 
+def as_numbers(values: Values) -> Array:
+    """Numbers that are equal where the values are."""
+    return values.recode(range(len(values.levels))) if isinstance(values, Labels) else values
+
+
 def is_complete(series: pl.Series) -> bool:
     """Whether a column is free of null, NaN and infinity."""
     return not series.null_count() and (not series.dtype.is_float() or bool(math.isfinite(series.sum())))

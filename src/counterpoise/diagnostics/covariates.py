@@ -152,6 +152,8 @@ def read_factors(cohort: Cohort, given: str | Sequence[str]) -> list[Node]:
                 f"`{text}` holds an interaction. Write it as I(x * z), or pass interactions=True."
             )
         factors += [factor.args[0] if factor.op in BASES else factor for factor in formula.factors]
+    if any(cohort.id in factor.columns for factor in factors):
+        raise OptionError(f"`{cohort.id}` names people, and is no covariate or subgroup. Leave it out.")
     return list(dict.fromkeys(factors))
 
 

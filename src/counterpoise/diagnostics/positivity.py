@@ -113,7 +113,7 @@ def failures(model: Model, estimand: str | None) -> str | None:
     found = [cell for cell in model.cells.found if cell.status == "never" and cell.arm != focal]
     if focal is not None and len(response.arms) > 2:  # a cell without the focal arm is outside the target
         outside = {cell[:2] for cell in model.cells.found if cell.arm == focal and not cell.n_arm}
-        found = [cell for cell in found if cell[:2] not in outside]
+        found = [cell for cell in found if cell[:2] not in outside and focal not in cell.lacking]
     if not found:
         return None
     where = model.cells.describe([cell for cell in found if cell.arm == found[0].arm])

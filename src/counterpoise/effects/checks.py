@@ -9,13 +9,15 @@ import polars as pl
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition
+from counterpoise.data.values import as_numbers
 from counterpoise.diagnostics.positivity import failures
-from counterpoise.effects.numerators import check_numerator
+from counterpoise.effects.numerators import check_numerator, same_at_baseline
 from counterpoise.errors import DesignError, count, warn
 from counterpoise.formula.expression import Node, column, quote
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula
-from counterpoise.models.variables import Role, as_numbers, find_roles
+from counterpoise.models.checks import labelled_numbers
+from counterpoise.models.variables import Role, find_roles
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT
 from counterpoise.weighting.weights import Source, Weights
@@ -32,7 +34,13 @@ def check_design(
     assert outcome is not None
     treatment = weights.treatment.model.fitted.response.node if weights.treatment else None
     roles = find_roles(cohort, sample, formula.atoms, treatment)
-    cautions = []
+    cautions = labelled_numbers(cohort, formula)
+    arms = weights.model.fitted.response.categories
+    if treatment and treatment in formula.factors and arms and arms.numbers is not None and not cautions:
+        cautions.append(
+            f"`{treatment.text}` has {len(arms.names)} arms, but enters as one straight line. Write "
+            f"C({treatment.source}) to compare the arms, or I({treatment.source}) if a trend is meant."
+        )
     for source in weights.sources:
         if problem := failures(source.model, weights.estimand if source.stage == TREATMENT else None):
             raise DesignError(problem)
@@ -71,6 +79,9 @@ def _check_rows_not_at_risk(weights: Weights, roles: Mapping[Node, Role]) -> lis
     if condition is None or cohort.time is None or not followed:
         return []
 
+    if not model.one_decision:
+        _check_first_rows(weights, roles)
+
     def survey(part: Partition) -> tuple[Examples, Examples, set[tuple[float, ...]]]:
         a = response.everywhere(sample.scope(part))
         before = part.lag(a, np.nan)
@@ -107,6 +118,27 @@ def _check_rows_not_at_risk(weights: Weights, roles: Mapping[Node, Role]) -> lis
         "every strategy. If that also affects the outcome, the estimate is confounded."
     )
     return [caution] if idle and covariates else []
+
+
+def _check_first_rows(weights: Weights, roles: Mapping[Node, Role]) -> None:
+    """A first treatment that is not modelled is not weighted, so it can only be a baseline covariate."""
+    cohort, weighing = weights.cohort, weights.weighing
+    sample, response = weights.model.fitted.sample, weights.model.fitted.response
+
+    def unmodelled(part: Partition) -> tuple[Examples, set[float]]:
+        a = response.everywhere(sample.scope(part))
+        idle = part.is_first() & ~sample.uses(part) & (weighing.values(part) > 0) & np.isfinite(a)
+        return examples(part, idle), set(np.unique(a[idle])[:2].tolist())
+
+    rows, arms = cohort.total(unmodelled)
+    baselines = [node for node, role in roles.items() if "baseline" in (role.kind, node.op)]
+    if len(arms) > 1 and not any(same_at_baseline(cohort, sample, response.node, own) for own in baselines):
+        name, (n, example) = response.node.source, tally(rows)
+        raise DesignError(
+            f"`{name}` differs among {count(n, 'first row')} outside at_risk, for example {example}, and the "
+            'weights do not cover that decision. Model it too, with at_risk="first() or ...", or add '
+            f"baseline({name}) to the outcome model."
+        )
 
 
 def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample: Sample) -> None:

@@ -8,12 +8,13 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.data.values import as_numbers
 from counterpoise.errors import DesignError, code, listing
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula, Term, term_name
 from counterpoise.models.model import Model
-from counterpoise.models.variables import Role, as_numbers, find_roles
+from counterpoise.models.variables import Role, find_roles
 from counterpoise.weighting.recipes import TREATMENT
 from counterpoise.weighting.weights import Source, Weights
 
@@ -41,7 +42,7 @@ def check_numerator(
                 "for it. Keep only time, treatment history and baseline covariates in stabilize=."
             )
         if at_baseline and not any(
-            _same_at_baseline(cohort, fitted.sample, node, other) for other in baselines
+            same_at_baseline(cohort, fitted.sample, node, other) for other in baselines
         ):
             term = node.source if role.kind == "baseline" else f"baseline({node.source})"
             raise DesignError(
@@ -131,7 +132,9 @@ def _is_linear_in(factor: Node, atom: Node) -> bool:
     )
 
 
-def _same_at_baseline(cohort: Cohort, sample: Sample, a: Node, b: Node) -> bool:
+def same_at_baseline(cohort: Cohort, sample: Sample, a: Node, b: Node) -> bool:
+    """Whether two variables agree on everyone's first row."""
+
     def differ(part: Partition) -> int:
         first, second = (as_numbers(sample.scope(part).value(node))[part.first_rows] for node in (a, b))
         return int(np.count_nonzero(np.abs(first - second) > 0))

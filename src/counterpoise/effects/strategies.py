@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from counterpoise.data.partition import Partition, made_up
-from counterpoise.data.values import label_number, show
+from counterpoise.data.values import label_number, show, spells_number
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import DesignError, OptionError, count, suggest, warn
 from counterpoise.formula.design import Design
@@ -116,7 +116,9 @@ def _arm(response: Response, value: Any) -> float:
     label = show(float(value) if isinstance(value, bool | np.bool_) else value)
     if label in response.arms or label in words:
         return float(response.arms.index(label) if label in response.arms else words[label])
-    if len(response.arms) == 2 and (number := label_number(label)) is not None and number in (0, 1):
+    # Beside labels that are other numbers, such as 1 and 2, a 0 or 1 could mean either.
+    plain = response.arms == ("0", "1") or not any(map(spells_number, response.arms))
+    if len(response.arms) == 2 and plain and (number := label_number(label)) is not None and number in (0, 1):
         return number
     if response.arms or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
         raise OptionError(

@@ -14,6 +14,7 @@ from counterpoise.engine.problem import ON_BOUNDARY, Problem
 from counterpoise.result import Array
 
 _MOVING = 0.02  # on the link scale; Newton moves a separated row by about 1 at each step
+_INSIDE = -1.0  # a linear predictor that every link allows; 0 is a risk of 1 under the log link
 
 
 def limit_direction(cohort: Cohort, problem: Problem, step: Array) -> Array | None:
@@ -42,7 +43,7 @@ def _push(
     wrong = int((moved & ~(problem.family.terms(offset, y).value > IMPOSSIBLE / 2)).sum())
     if wrong or not informative:
         return wrong, int(moved.sum()), None
-    return wrong, int(moved.sum()), problem.sums(0 * slopes, True, part, offset=offset).information
+    return wrong, int(moved.sum()), problem.sums(0 * slopes, True, part, offset=offset + _INSIDE).information
 
 
 def structure(cohort: Cohort, problem: Problem, limited: bool) -> Inverse:
@@ -50,7 +51,7 @@ def structure(cohort: Cohort, problem: Problem, limited: bool) -> Inverse:
     slopes = problem.space.expand(np.zeros(problem.space.size))
 
     def task(part: Partition) -> Information | None:
-        flat = np.full((problem.family.k, len(problem.design.sample.rows(part))), -1.0)
+        flat = np.full((problem.family.k, len(problem.design.sample.rows(part))), _INSIDE)
         offset = problem.own_offset(part) if limited else None
         return problem.sums(slopes, True, part, offset=flat if offset is None else flat + offset).information
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import Labels, Values, is_missing, label_number, show
+from counterpoise.data.values import Labels, Values, as_numbers, is_missing, label_number, show, spells_number
 from counterpoise.errors import DataError, FormulaError, listing, suggest
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.result import Array
@@ -35,6 +35,21 @@ class Context:
     )  # a treatment's labels as 0 and 1
     states: Mapping[Node, Any] = field(default_factory=dict)  # centres, knots and levels
     fills: Mapping[Node, float] = field(default_factory=dict)  # stand-ins for missing values
+
+    def constant(self, value: str | float, other: Node) -> float:
+        """What a number or quoted label means beside an expression. A treatment's labels come first."""
+        coding = self.coding(other)
+        number = coding.get(show(value), label_number(value) if isinstance(value, str) else value)
+        if number is None or (coding and number not in (0, 1)):
+            known = suggest(show(value), coding) if coding else "Give a number."
+            raise FormulaError(f"`{other.text}` cannot equal {show(value)}. {known}")
+        return number
+
+    def coding(self, node: Node) -> Mapping[str, float]:
+        """The labels behind a recoded treatment, or its lag or baseline."""
+        if node.op in ("lag", "baseline", "I"):
+            return self.coding(node.args[0])
+        return self.codings.get(node.options[0], {}) if node.op == "column" else {}
 
 
 @dataclass(frozen=True)
@@ -150,19 +165,10 @@ class Scope:
         return reduce(lambda lagged, _: part.lag(lagged, start), range(k), values)
 
     def _constant(self, value: str | float, other: Node) -> float:
-        """What a number or quoted label means beside an expression. A treatment's labels come first."""
-        coding = self._coding(other)
-        number = coding.get(show(value), label_number(value) if isinstance(value, str) else value)
-        if number is None or (coding and number not in (0, 1)):
-            known = suggest(show(value), coding) if coding else "Give a number."
-            raise FormulaError(f"`{other.text}` cannot equal {show(value)}. {known}")
-        return number
-
-    def _coding(self, node: Node) -> Mapping[str, float]:
-        """The labels behind a recoded treatment, or its lag or baseline."""
-        if node.op in ("lag", "baseline", "I"):
-            return self._coding(node.args[0])
-        return self.context.codings.get(node.options[0], {}) if node.op == "column" else {}
+        times = self.part.times
+        if value in times.names and other.op == "column" and other.options[0] == times.name:
+            return float(times.numbers[times.position(value)])
+        return self.context.constant(value, other)
 
     def _compare(self, node: Node) -> Array:
         compare = _COMPARISONS[node.op]
@@ -186,10 +192,16 @@ class Scope:
             positions = {level: i for i, level in enumerate(dict.fromkeys(left.levels + right.levels))}
             a, b = (side.recode([positions[level] for level in side.levels]) for side in (left, right))
         else:
-            if node.op not in ("==", "!=") and any(map(self._coding, node.args)):
+            if node.op not in ("==", "!=") and any(map(self.context.coding, node.args)):
                 raise FormulaError(
                     f"In `{node.text}`, compare the treatment with one of its values, using == or !=."
                 )
+            for arg, side in zip(node.args, sides[::-1], strict=True):
+                if _is_yes_or_no(arg) and np.nanmax(as_numbers(side), initial=0) > 1:
+                    raise FormulaError(
+                        f"In `{node.text}`, the column is not 0 and 1, so {arg.options[0]!r} could mean any "
+                        "of its codes. Compare it with the code."
+                    )
             a, b = (
                 np.full(len(self.part), self._constant(arg.options[0], other)) if arg.op == "value"
                 else self.number(arg) if isinstance(side, Labels)
@@ -208,6 +220,11 @@ def coded(values: Values, coding: Mapping[str, float]) -> Array:
 
 def _is_number(node: Node) -> bool:
     return node.op == "value" and not isinstance(node.options[0], str)
+
+
+def _is_yes_or_no(node: Node) -> bool:
+    word = str(node.options[0]) if node.op == "value" else ""
+    return label_number(word) is not None and not spells_number(word)
 
 
 def _logic(op: str, operands: list[Array]) -> Array:

@@ -214,6 +214,8 @@ def _categories(cohort: Cohort, sample: Sample, node: Node, used: set[Any], labe
             "Group its values, or use it as a number."
         )
     reference = node.options[0] if node.op == "C" else None
+    if reference is not None and sample.context.coding(node.args[0]):
+        reference = sample.context.constant(reference, node.args[0])
     wanted = (
         names[0]
         if reference is None

@@ -40,6 +40,7 @@ class Cell(NamedTuple):
     n: int
     n_arm: int
     status: str
+    lacking: tuple[int, ...] = ()  # for the end of a range: the arms that have next to no rows there
 
 
 @dataclass(frozen=True)

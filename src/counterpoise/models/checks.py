@@ -6,15 +6,14 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import show
+from counterpoise.data.values import as_numbers, show
 from counterpoise.engine.families import LIMIT
 from counterpoise.engine.problem import Problem
-from counterpoise.errors import DataError, DesignError, FitError, count, listing, warn
+from counterpoise.errors import DataError, DesignError, FitError, count, listing
 from counterpoise.formula.expression import Node, check_history
 from counterpoise.formula.sample import Census, Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.response import Response
-from counterpoise.models.variables import as_numbers
 from counterpoise.result import Array
 
 _ENOUGH_TO_TELL = 10
@@ -49,7 +48,7 @@ def check_formula(formula: Formula, condition: Node | None, time: str | None) ->
 
 
 def labelled_numbers(cohort: Cohort, formula: Formula) -> list[str]:
-    """Warn of a column that its Stata or SPSS file describes as a category, but that enters as a number."""
+    """A caution for each number that its Stata or SPSS file labels as a category."""
     notes = []
     for factor in (factor for factor in formula.factors if factor.op == "column"):
         labels = cohort.source.value_labels.get(cohort.source.find(factor.options[0]), {})
@@ -59,7 +58,6 @@ def labelled_numbers(cohort: Cohort, formula: Formula) -> list[str]:
                 f"`{factor.text}` has value labels ({codes}), but enters as one straight line. Write "
                 f"C({factor.source}) if it is a category, or I({factor.source}) if it is a number."
             )
-            warn(notes[-1])
     return notes
 
 

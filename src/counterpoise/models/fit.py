@@ -14,7 +14,7 @@ from counterpoise.engine.families import Family, Gaussian, Logistic, Multinomial
 from counterpoise.engine.problem import Problem
 from counterpoise.engine.solve import pose
 from counterpoise.entry import expect, public
-from counterpoise.errors import DataError, OptionError, check_choice, count
+from counterpoise.errors import DataError, OptionError, check_choice, count, warn
 from counterpoise.formula.evaluate import Context
 from counterpoise.formula.expression import Node, call, column, parse_expression
 from counterpoise.formula.learn import learn
@@ -197,6 +197,8 @@ def prepare(
         absorbing = condition == parse_expression(f"lag({node.source}) == 0") and checks.never_stops(
             cohort, sample, response
         )
+    for caution in (cautions := checks.labelled_numbers(cohort, parsed)):
+        warn(caution)
     return Prepared(
         cohort,
         problem,
@@ -205,7 +207,7 @@ def prepare(
         variance,
         sampling,
         absorbing,
-        (*response.coding, *left_out(cohort, census), *remarks, *checks.labelled_numbers(cohort, parsed)),
+        (*response.coding, *left_out(cohort, census), *remarks, *cautions),
     )
 
 

@@ -312,7 +312,7 @@ class Model(Result):
         historic = any(inner.op in HISTORY for node in nodes for inner in node.walk())
         keyed = old.id and (historic or (self.fitted.learners and has(source, old.id)))
         cohort = open_cohort(
-            source, old.id if keyed else None, old.time, names or source.names[:1], old.executor, old.times
+            source, old.id if keyed else None, old.time, names or source.names[:1], old.executor, old
         )
         cut_by = tuple(node for node in design.sample.cut_by if set(node.columns) <= set(names))
         sample, active = replace(design.sample, cut_by=cut_by, exclusions=(), restrictions=()), design.active

@@ -78,6 +78,8 @@ def odds_ratios(
     if node not in variables:
         raise OptionError(f"`{predictor}` is the time. cp.intercepts(model) shows the odds at each time.")
     fixed = {model.atom(name): list(v) if np.ndim(v) else [v] for name, v in (at or {}).items()}
+    context = design.sample.context
+    fixed |= {a: [int(context.constant(v, a)) for v in own] for a, own in fixed.items() if context.coding(a)}
     if not all(fixed.values()):
         raise OptionError("at= has an empty list. Give at least one value for each variable.")
     positions = [times.position(value) for value in fixed.pop(column(times.name or ""), [])]
@@ -131,6 +133,7 @@ def odds_ratios(
             ("difference", p_to - p_from),
         )
     )
+    start = {atom: _labelled(context.coding(atom), values) for atom, values in start.items()}
     keys = [pl.Series(atom.text, start[atom] * len(shown), strict=False) for atom in grid]
     table = with_keys([*times.column(np.repeat(shown, len(cases))), *keys], table)
     held = [
@@ -150,6 +153,14 @@ def odds_ratios(
     return OddsRatios(
         heading, table, columns[0] if times.name else None, columns[bool(times.name) :], tuple(notes)
     )
+
+
+def _labelled(coding: Mapping[str, float], values: list[Any]) -> list[Any]:
+    """A recoded treatment's 0 and 1 as the user's own values."""
+    labels = {
+        code: int(label) if all(map(str.isdecimal, coding)) else label for label, code in coding.items()
+    }
+    return [labels.get(value, value) for value in values]
 
 
 def _is_linear(factor: Node, atom: Node) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import Labels, Values, check_spellings, label_number, show
+from counterpoise.data.sources import fold
+from counterpoise.data.values import Labels, Values, check_spellings, label_number, show, spells_number
 from counterpoise.errors import DataError, OptionError, count, listing, suggest
 from counterpoise.formula.evaluate import Context, Scope
 from counterpoise.formula.expression import Node
@@ -93,8 +94,12 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
             f"`{node.text}` has the values {listing(labels)}, not 0 and 1. Say which one is the treatment, "
             f"as in treated={labels[-1] if numbers[-1] is not None else repr(labels[-1])}."
         )
-    wanted = show(float(treated)) if isinstance(treated, bool | np.bool_) else show(treated)
-    number = label_number(wanted)
+    wanted = show(treated)
+    if node.op == "column" and wanted not in labels:  # Stata's or SPSS's word for one of the codes
+        known = cohort.source.value_labels.get(cohort.source.find(node.options[0]), {})
+        wanted = next((show(code) for code, word in known.items() if fold(word) == fold(wanted)), wanted)
+    # "Yes" is 1 only beside a 0. Among 1 and 2 it could be either.
+    number = label_number(wanted) if spells_number(wanted) or set(numbers) <= {0, 1} else None
     coding = {
         label: float(label == wanted or (number is not None and label_number(label) == number))
         for label in labels

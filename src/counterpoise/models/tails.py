@@ -9,12 +9,16 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.values import show
+from counterpoise.formula.expression import Node
 from counterpoise.models.cells import FALSE_ALARM, Cell, surprise_of
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.variables import Variable, find_roles
 from counterpoise.result import Array
 
 _LEAST_SHARE = 0.05  # of the rows at risk; a smaller tail is left to the checks of overlap and calibration
+_NEAREST = 10  # rows of an arm, from which its rate at the edge is judged
+_SHARP = 3  # the rate inside overstates that in the tail, so it must make the stronger case
+_NEGLIGIBLE = 0.01
 
 
 def find_tails(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable]) -> list[Cell]:
@@ -54,16 +58,33 @@ def find_tails(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable]) ->
         return np.swapaxes(sums, 0, 1)
 
     sizes, evidence = cohort.total(tails)
-    found = np.argwhere((sizes >= _LEAST_SHARE * n_rows) & (evidence > np.log(sizes.size / FALSE_ALARM)))
-    roles = find_roles(cohort, fitted.sample, [nodes[j] for j in set(found[:, 0])], fitted.response.node)
-    return [
-        Cell(
-            f"{nodes[j].text} {'<>'[side]} {show((lows, highs)[side][j, arm], 6)}",
-            None,
-            int(arm),
-            int(sizes[j, side, arm]),
-            0,
-            "history" if cohort.time and roles[nodes[j]].kind in ("past", "time") else "never",
+    threshold, cells = np.log(sizes.size / FALSE_ALARM), []
+    for j, side, arm in np.argwhere((sizes >= _LEAST_SHARE * n_rows) & (evidence > threshold)).tolist():
+        node, edge, n = nodes[j], (lows, highs)[side][j, arm], int(sizes[j, side, arm])
+        rate, shares = _at_the_edge(cohort, fitted, node, edge, 1 - 2 * side, arm)
+        # A rate that has already faded at the edge points to a wrong curve, and not to a rule.
+        if n * surprise_of(rate) > _SHARP * threshold:
+            kind = find_roles(cohort, fitted.sample, [node], fitted.response.node)[node].kind
+            status = "history" if cohort.time and kind in ("past", "time") else "never"
+            lacking = tuple(np.flatnonzero(shares < _NEGLIGIBLE).tolist())
+            cells.append(Cell(f"{node.text} {'<>'[side]} {show(edge, 6)}", None, arm, n, 0, status, lacking))
+    return cells
+
+
+def _at_the_edge(
+    cohort: Cohort, fitted: Fitted, node: Node, edge: float, inward: int, arm: int
+) -> tuple[Array, Array]:
+    """The arm's rate just inside its range, and the share of each arm's rows that lie beyond it."""
+
+    def depths(part: Partition) -> list[Array]:
+        depth, counted = inward * (fitted.numbers(node, part) - edge), fitted.sampling(part) > 0
+        return [depth[counted & (fitted.observed(part) == own)] for own in range(len(fitted.response.arms))]
+
+    nearest = np.concatenate(list(cohort.map(lambda part: np.sort(depths(part)[arm])[:_NEAREST])))
+    reach = np.sort(nearest)[:_NEAREST][-1]
+    beyond, near, total = cohort.total(
+        lambda part: np.array(
+            [[(d < 0).sum(), ((d >= 0) & (d <= reach)).sum(), len(d)] for d in depths(part)]
         )
-        for j, side, arm in found
-    ]
+    ).T
+    return near[arm] / near.sum(), beyond / total

@@ -10,7 +10,7 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
-from counterpoise.data.values import Labels, Values, show
+from counterpoise.data.values import Labels, Values, as_numbers, show
 from counterpoise.formula.evaluate import coded
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.learn import MAX_LEVELS, Categories, is_time_only
@@ -136,11 +136,6 @@ def find_roles(
         )
         roles |= {node: _role(*found) for node, found in zip(unknown, evidence, strict=True)}
     return roles
-
-
-def as_numbers(values: Values) -> Array:
-    """Numbers that are equal where the values are."""
-    return values.recode(range(len(values.levels))) if isinstance(values, Labels) else values
 
 
 _HISTORIES = ("past", "past", "past", "past", "past", "treatment", "running", "running", "running")

@@ -94,6 +94,15 @@ def gather(subject: Analysis | Weights, extras: Sequence[Result]) -> Contents:
         if not any(result is known for own in contents.results.values() for known in own):
             contents.add(result)
     results, model = contents.results, weights.model
+    models = [own for source in weights.sources for own in (source.model, source.numerator) if own]
+    formulas = [
+        *(own.fitted.design.formula for own in models),
+        *(own.formula for own in results.get("msm", [])),
+    ]
+    if any(weights.cohort.id in formula.columns for formula in formulas):
+        raise OptionError(
+            f"A report names nobody, so its models cannot hold `{weights.cohort.id}`. Leave it out."
+        )
     outcome = next(iter(results.get("msm", [])), None)
     event = outcome.formula.response if outcome and outcome.is_survival else None
     contents.add(diagnose(weights, event=event.text if event and event.op == "column" else None), "diagnose")
@@ -137,7 +146,9 @@ def _explain(contents: Contents, model: Model) -> None:
 def _effects(contents: Contents, main: Analysis, outcome: Msm | None) -> None:
     weights, results = contents.weights, contents.results
     if outcome and weights.treatment and weights.model.family == "binomial":
-        strategies = (1, 0) if weights.model.one_decision else ("always", "never")
+        strategies = (
+            weights.model.fitted.response.arms[::-1] if weights.model.one_decision else ("always", "never")
+        )
         if outcome.is_survival:
             contents.usual("risk_curves", partial(risk_curves, outcome, strategies))
         else:

@@ -15,6 +15,7 @@ from counterpoise.data.sources import reading
 from counterpoise.effects.contrasts import Effect
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.msm import Msm
+from counterpoise.effects.outcomes import undecided
 from counterpoise.effects.sensitivity import Analysis, headline
 from counterpoise.errors import code, count
 from counterpoise.reporting.contents import Contents
@@ -28,6 +29,7 @@ POPULATIONS = {
     "ATO": "those whose treatment could most easily have gone either way",
     "ATM": "those who could be matched",
 }
+_MOST_LINES = 6
 _METHODS = {
     "ml": "maximum likelihood",
     "firth": "Firth's penalised likelihood",
@@ -44,8 +46,7 @@ def figure(value: float | None) -> str:
 
 def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:
     """Each main estimate's name, value and interval; and a sentence on what they are."""
-    rows, weights = headline(main).head(6), main.weights
-    whom, is_ratio = f"The target population is {POPULATIONS[weights.estimand]} ({weights.estimand}).", False
+    rows, is_ratio = headline(main), False
     if isinstance(main, Msm):
         assert main.formula.response is not None
         is_ratio, scale = main.link != "identity", main.scale.removeprefix("log ")
@@ -58,19 +59,41 @@ def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:
     else:
         meaning = f"{main.title}."
     lines = []
-    for term, *values in rows.select("term", "estimate", "conf_low", "conf_high").iter_rows():
+    for term, *values in (
+        rows.head(_MOST_LINES).select("term", "estimate", "conf_low", "conf_high").iter_rows()
+    ):
         with np.errstate(over="ignore"):
             value, low, high = (figure(np.exp(v) if is_ratio and v is not None else v) for v in values)
         lines.append(
             (term, value, f"95% interval {low} to {high}" if values[1] is not None else "no interval")
         )
-    return lines, f"{meaning} {whom}"
+    more = f" The other {rows.height - _MOST_LINES:,} are under Effect." * (rows.height > _MOST_LINES)
+    return lines, f"{meaning}{more} {_population(main.weights)}"
+
+
+def _population(weights: Weights) -> str:
+    model, estimand = weights.model, weights.estimand
+    sample, response = model.fitted.sample, model.fitted.response
+    limits = []
+    if weights.treatment and model.one_decision:
+        limits += (
+            [f"for whom `{sample.condition.text}`"]
+            if sample.condition and sample.condition.op != "first"
+            else []
+        )
+        limits += ["who were not trimmed or dropped"] * bool(model.census.cut_rows)
+        limits += ["who found a match"] * any(note.startswith("Left unmatched") for note in weights.remarks)
+    whom = POPULATIONS[estimand]
+    if estimand == "ATT" and response.categories and response.focal is not None:
+        whom = f"those with `{response.node.text}` = {response.arms[response.focal]}"
+    among = f", among those {' and '.join(limits)}" if limits else ""
+    return f"The target population is {whom} ({estimand}){among}."
 
 
 def analysed(contents: Contents) -> list[tuple[str, str]]:
     """Who was analysed, from the file to the outcome model."""
     weights = contents.weights
-    cohort, model = weights.cohort, weights.model
+    cohort = weights.cohort
     lines = [("People", f"{cohort.n_people:,}")]
     if cohort.time:
         lines += [
@@ -80,8 +103,8 @@ def analysed(contents: Contents) -> list[tuple[str, str]]:
                 f"{len(cohort.times):,}, from {cohort.times.names[0]} to {cohort.times.names[-1]}",
             ),
         ]
-    if model.census.cut_rows:
-        lines.append(("Rows left out", f"{model.census.cut_rows:,}"))
+    if cut := max(source.model.census.cut_rows for source in weights.sources):
+        lines.append(("Rows left out", f"{cut:,}"))
     for source in weights.sources:
         fitted, response = source.model.fitted, source.model.fitted.response
         if response.arms:
@@ -106,7 +129,7 @@ def analysed(contents: Contents) -> list[tuple[str, str]]:
     return lines
 
 
-def _model_sentence(source: Source) -> str:
+def _model_sentence(weights: Weights, source: Source) -> str:
     model, fitted = source.model, source.model.fitted
     kind = {"binomial": "logistic", "multinomial": "multinomial logistic", "gaussian": "normal linear"}[
         model.family
@@ -128,7 +151,13 @@ def _model_sentence(source: Source) -> str:
     numerator = (
         f", and its weights were stabilised by {code(source.numerator.formula)}" if source.numerator else ""
     )
-    return f"{what} was modelled{rows} by {how} ({code(model.formula)}){numerator}."
+    if source.stage == TREATMENT and not source.by_score and not weights.unstackable:
+        return (
+            f"Weights were chosen{rows} to balance the terms of {code(model.formula)} exactly{numerator}. "
+            "The logistic fit of that formula served only to describe who was treated."
+        )
+    given = ", for the diagnostics alone" * (source.stage == TREATMENT and weights.method.startswith("Given"))
+    return f"{what} was modelled{rows} by {how} ({code(model.formula)}){numerator}{given}."
 
 
 def _sentences(contents: Contents) -> Iterator[str]:
@@ -138,18 +167,22 @@ def _sentences(contents: Contents) -> Iterator[str]:
         if cohort.time
         else ""
     )
-    yield f"We analysed {count(cohort.n_people, 'person', 'people')}{seen}."
+    yield f"The data held {count(cohort.n_people, 'person', 'people')}{seen}."
+    yield from undecided(weights)
     for found in results.get("search", []):
         yield (
             "A search on balance, blind to the outcome, added "
             f"{', '.join(f'`{term}`' for term in found.added) or 'no term'}; the intervals do not allow "
             "for it."
         )
-    yield from map(_model_sentence, weights.sources)
-    yield from (remark for remark in weights.model.remarks if not remark.startswith("Not at risk"))
+    for source in weights.sources:
+        yield _model_sentence(weights, source)
+        yield from (remark for remark in source.model.remarks if not remark.startswith("Not at risk"))
     if weights.weighing.sampling:
         yield f"The sampling weights `{weights.weighing.sampling.text}` entered the weights once."
-    cumulative = ", multiplied over each person's rows so far" if cohort.time else ""
+    cumulative = ", multiplied over each person's rows so far" * (
+        bool(cohort.time) and not weights.method.startswith("Given")
+    )
     yield f"We used {weights.method[0].lower()}{weights.method[1:]}{cumulative}."
     yield from (remark for remark in weights.remarks if not remark.startswith("Stabilised"))
     for found in results.get("balance", [])[:1]:
@@ -174,14 +207,21 @@ def _sentences(contents: Contents) -> Iterator[str]:
             f"We estimated the {result.title[0].lower()}{result.title[1:]} as the "
             f"{result.scale.replace('_', ' ')} of the arms' means."
         )
+        yield from (note for note in result.notes if note.startswith("The outcome model"))
     if "contrast" in results or "risk_curves" in results:
         yield (
             "Predictions under each strategy were averaged over the target population's baseline covariates."
         )
     if "kaplan_meier" in results:
         yield "Risks were estimated by the weighted Kaplan-Meier method."
-    if contents.main is not None:
-        yield contents.main.inference.description
+    analyses = {"msm": "the outcome model", "effect": "the arms' means", "kaplan_meier": "Kaplan-Meier risks"}
+    errors = {
+        what: own.inference.description for name, what in analyses.items() for own in results.get(name, [])
+    }
+    if len(set(errors.values())) > 1:
+        yield from (f"For {what}, s{text[1:]}" for what, text in errors.items())
+    else:
+        yield from set(errors.values())
     yield f"The analysis used Counterpoise {counterpoise.__version__}."
 
 

@@ -275,11 +275,16 @@ def truncate(weights: Weights, quantiles: Sequence[float] = (0.01, 0.99)) -> Wei
     expect(weights, Weights, "weights from cp.weigh")
     shares = check_range("quantiles", quantiles)
     inner = weights.weighing
+    analysed = weights.analysed
+
+    def counted(part: Partition) -> Array:
+        return np.asarray(analysed.values(part) > 0)
+
     low, high = exact_quantiles(
-        weights.cohort, lambda part: [np.exp(inner.recipe.log(part)[inner.values(part) > 0])], shares
+        weights.cohort, lambda part: [np.exp(inner.recipe.log(part)[counted(part)])], shares
     )[0]
     recipe = Truncated(inner.recipe, low, high)
-    n = weights.cohort.total(lambda part: int(recipe.clipped(part).sum()))
+    n = weights.cohort.total(lambda part: int((recipe.clipped(part) & counted(part)).sum()))
     note = (
         f"Truncated at quantiles {shares[0]:g} and {shares[1]:g} ({low:.4g} and {high:.4g}), which clipped "
         f"{count(n, 'row')}."

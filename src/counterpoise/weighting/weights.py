@@ -19,7 +19,7 @@ from counterpoise.models.model import Model
 from counterpoise.result import Array, Result, Table
 from counterpoise.weighting import summary
 from counterpoise.weighting.export import write_weights
-from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT, Product, Truncated, Weighing
+from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT, Fixed, Product, Truncated, Weighing
 
 
 class Source(NamedTuple):
@@ -50,7 +50,7 @@ class Weights(Result):
     values : numpy.ndarray
         In the caller's row order, sampling weights included.
     ess : float
-        Kish's effective sample size over all rows.
+        Kish's effective sample size over all rows, apart from people who never face the one decision.
     estimand : str
     """
 
@@ -81,8 +81,16 @@ class Weights(Result):
         return values
 
     @cached_property
+    def analysed(self) -> Weighing:
+        """The weights, with 0 for people who never face the one decision and so are in no arm."""
+        weighing, sample = self.weighing, self.model.fitted.sample
+        if not (self.treatment and self.model.one_decision and sample.condition):
+            return weighing
+        return replace(weighing, recipe=Product((weighing.recipe, Fixed(sample.ever_uses, "at_risk"))))
+
+    @cached_property
     def ess(self) -> float:
-        weighing = self.weighing
+        weighing = self.analysed
         total, squares = self.cohort.total(lambda part: ((w := weighing.values(part)).sum(), w @ w))
         return float(total**2 / squares)
 
@@ -96,7 +104,7 @@ class Weights(Result):
     @cached_property
     def _table(self) -> pl.DataFrame:
         treatment = self.treatment.model.fitted if self.treatment else None
-        return summary.by_time_and_arm(self.cohort, self.weighing, treatment, self.truncations)
+        return summary.by_time_and_arm(self.cohort, self.analysed, treatment, self.truncations)
 
     @property
     def title(self) -> str:
@@ -105,7 +113,10 @@ class Weights(Result):
     @property
     def notes(self) -> tuple[str, ...]:
         idle = self.cohort.n_rows - self._table["n"].sum()
-        return (*self.remarks, *([f"The table leaves out {count(idle, 'row')} of weight 0."] if idle else []))
+        return (
+            *self.remarks,
+            *([f"The table leaves out {count(idle, 'row')} of weight 0, or in no arm."] if idle else []),
+        )
 
     @public
     def largest(self, n: int = 10) -> Table:
