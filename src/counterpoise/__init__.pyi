@@ -34,9 +34,11 @@ from .result import Table
 from .selection.compare import Comparison, compare
 from .selection.search import Search, search
 from .simulation import simulate
+from .weighting.given import from_values
 from .weighting.matching import match
 from .weighting.strata import subclassify, trim
-from .weighting.weigh import from_values, truncate, weigh, weigh_censoring
+from .weighting.truncation import truncate
+from .weighting.weigh import weigh, weigh_censoring
 from .weighting.weights import Weights
 
 __version__: str

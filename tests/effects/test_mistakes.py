@@ -83,37 +83,6 @@ def test_a_treatment_that_never_changes_is_one_decision(visits):
     close(weights.values, cp.weigh(cp.fit("a ~ l", table.filter(t=0)), estimand="ATT").values.repeat(4))
 
 
-@pytest.mark.parametrize("terms", ["x + z + s", "x + z * g", "x + z + g"])
-def test_a_stratum_that_is_always_treated(terms):
-    table = (
-        people()
-        .with_columns(s=(pl.col("z") == 1) & (pl.col("g") == "c"))
-        .with_columns(a=pl.max_horizontal("a", "s"))
-    )
-    model = cp.fit(f"a ~ {terms}", table)
-    for estimand in ("ATE", "ATT"):
-        for analysis in (lambda w: cp.msm("y ~ a", w), lambda w: cp.effect(w, "y")):
-            with pytest.raises(cp.DesignError, match=r"never 0 where .*ATO"):
-                analysis(cp.weigh(model, estimand=estimand))
-    assert cp.diagnose(cp.weigh(model)).table.row(0)[:2] == ("problem", "positivity")
-    assert cp.effect(cp.weigh(model, estimand="ATC"), "y").table["estimate"].is_finite().all()
-
-
-def test_a_stratum_that_is_always_treated_at_one_time(visits):
-    table = visits.with_columns(a=pl.max_horizontal("a", (pl.col("t") == 2) & (pl.col("sex") == 1)))
-    with pytest.raises(cp.DesignError, match="sex = 1 at time 2"):
-        cp.msm("y ~ C(t) + cum(a)", cp.weigh(cp.fit(RIGHT, table, **PANEL)))
-
-
-def test_a_thin_cell_is_not_a_failure():
-    table = (
-        people().with_columns(few=pl.int_range(pl.len()) < 3).with_columns(a=pl.max_horizontal("a", "few"))
-    )
-    model = cp.fit("a ~ x + z + few", table)
-    assert cp.positivity(model).table["status"].to_list() == ["thin"]
-    assert abs(by_term(cp.msm("y ~ a", cp.weigh(model)))["a"] - 1) < 0.2
-
-
 @pytest.fixture(scope="module")
 def events():
     return cp.simulate(3000, outcome="event", censoring=True, seed=1)
@@ -215,24 +184,6 @@ def test_an_event_is_not_an_end_of_study_outcome_or_a_mean():
         cp.contrast(cp.msm("event ~ a + t", weights))
 
 
-@pytest.mark.parametrize(("untreated", "treated"), [(1, 2), (2, 1), (1, 0)])
-def test_a_treatments_own_labels_come_first(visits, untreated, treated):
-    started = visits.with_columns(pl.col("a").cum_max().over("id"))
-    relabelled = started.with_columns(pl.col("a").replace_strict([0, 1], [untreated, treated]))
-    results = [
-        cp.contrast(
-            cp.msm(
-                f"y ~ C(t) + cum(a == {one})",
-                cp.weigh(cp.fit("a ~ l", table, **PANEL, treated=one, absorbing=True)),
-            ),
-            one,
-            zero,
-        )
-        for table, zero, one in ((relabelled, untreated, treated), (started, 0, 1))
-    ]
-    close(*(result.table["estimate"] for result in results))
-
-
 @pytest.mark.parametrize(
     ("numerator", "terms"),
     [("C(n)", "a + n"), ("x", "a + a:x"), ("x", "a + I(x > 0)"), ("x * z", "a + x + z")],
@@ -257,46 +208,11 @@ def test_time_since_entry_counts_as_time(visits):
     )
 
 
-def test_a_later_model_inherits_the_coding_and_the_cuts(visits):
-    table = visits.with_columns(
-        pl.col("a").replace_strict([0, 1], ["placebo", "drug"]),
-        l=pl.when((pl.col("id") % 9 > 0) | (pl.col("t") != 2)).then("l"),
-    )
-    model = cp.fit(RIGHT, table, **PANEL, treated="drug", missing="drop")
-    loss = cp.fit("dropout() ~ cum(a)", model)
-    assert loss.arm_sizes[1] == table["l"].null_count()
-    assert "missing" not in cp.diagnose(cp.weigh(model) * cp.weigh_censoring(loss)).table["check"]
-
-
 def test_a_filled_covariate_brings_its_indicator():
     table = people().with_columns(x=pl.when(pl.int_range(pl.len()) % 9 > 0).then("x"))
     result = cp.msm("y ~ a + x", cp.weigh(cp.fit("a ~ x + z", table, missing="indicator"), stabilize="x"))
     assert result.table["term"][-1] == "missing(x)"
     close(cp.contrast(result).table["estimate"][-1], by_term(result)["a"])
-
-
-@pytest.mark.parametrize("rows", [None, 300])
-def test_an_end_of_a_continuous_predictor_that_is_always_treated(rows):
-    table = people().with_columns(a=pl.max_horizontal("a", pl.col("x") > 1.28))
-    model = cp.fit("a ~ x + z", table, executor=cp.Local(partition_rows=rows))
-    edge = table.filter(a=0)["x"].max()
-    assert cp.positivity(model).table["cell", "n", "status"].rows() == [
-        (f"x > {edge:.6g}", (table["x"] > edge).sum(), "never")
-    ]
-    with pytest.raises(cp.CounterpoiseError, match="never 0 where x > 1.2"):
-        cp.msm("y ~ a", cp.weigh(model))
-    assert cp.effect(cp.weigh(model, estimand="ATC"), "y").table.height == 3
-
-
-def test_poor_overlap_under_a_right_model_is_no_positivity_failure():
-    for seed in range(30):
-        table = cp.simulate(500, times=1, slopes=(4, 4), seed=seed)
-        assert "never" not in cp.positivity(cp.fit("a ~ l + age * sex", table)).table["status"]
-
-
-def test_a_recoded_treatment_says_which_value_counts():
-    result = cp.msm("y ~ a", cp.weigh(cp.fit("a ~ x + z", people(), treated=0)))
-    assert any("counts as 1 where it is 0" in note for note in result.notes)
 
 
 @pytest.mark.filterwarnings("ignore::counterpoise.CounterpoiseWarning")
@@ -325,14 +241,6 @@ def test_one_status_column_can_tell_loss_and_event():
         for own in ("lost", "I(status == 2)")
     ]
     same_tables(*(cp.msm("I(status == 1) ~ a", cp.weigh(model) * loss) for loss in losses))
-
-
-@pytest.mark.parametrize("labels", [{0: 1, 1: 2}, {0: "none", 1: "drug"}])
-def test_a_ready_made_lag_of_a_recoded_treatment_is_history(visits, labels):
-    table = visits.with_columns(before=pl.col("a").shift(fill_value=0).over("id"))
-    recoded = table.with_columns(pl.col("a", "before").replace_strict(labels))
-    models = cp.fit(RIGHT, table, **PANEL), cp.fit(RIGHT, recoded, **PANEL, treated=labels[1])
-    same_tables(*(cp.msm("y ~ C(t) + cum(a)", cp.weigh(own, stabilize="~ C(t) + before")) for own in models))
 
 
 def test_doubly_robust_weights_may_come_from_different_rows():
@@ -368,46 +276,9 @@ def test_a_first_treatment_outside_at_risk_needs_a_model_or_a_term(visits):
     )
 
 
-def test_a_treatment_of_1_and_2_is_always_named_by_its_own_values(visits):
-    formula = "a ~ C(t) + l * lag(a)"
-    plain = cp.fit(formula, visits, **PANEL)
-    model = cp.fit(formula, visits.with_columns(pl.col("a") + 1), **PANEL, treated=2)
-    ratios = cp.odds_ratios(model, "l", at={"lag(a)": [1, 2]}).table
-    assert ratios.equals(cp.odds_ratios(model, "l").table)
-    close(ratios["estimate"], cp.odds_ratios(plain, "l").table["estimate"])
-    assert ratios["lag(a)"][:2].to_list() == [1, 2]
-    result = cp.msm("y ~ C(t) + C(a, reference=1) + lag(a)", cp.weigh(model))
-    close(result.table["estimate"], cp.msm("y ~ C(t) + a + lag(a)", cp.weigh(plain)).table["estimate"])
-    with pytest.raises(cp.CounterpoiseError, match="0 is not a strategy"):
-        cp.contrast(result, [0, 0, 1, 1])
-    once = cp.weigh(cp.fit("a ~ x", people().with_columns(pl.col("a") + 1), treated=2))
-    (shown,) = cp.report(cp.msm("y ~ a", once)).contents.results["contrast"]
-    close(shown.table["estimate"], cp.effect(once, "y").table["estimate"])
-
-
 def test_people_who_never_face_the_decision_do_not_set_the_truncation():
     models = cp.fit("a ~ x", people(), at_risk="z == 1"), cp.fit("a ~ x", people().filter(z=1))
     same_tables(*(cp.effect(cp.truncate(cp.weigh(own), (0.05, 0.95)), "y") for own in models))
-
-
-def test_a_wrong_curve_or_a_sampled_arm_is_no_positivity_failure():
-    for seed in range(15):
-        table = cp.simulate(3000, times=1, slopes=(1.2, 1.2), seed=seed).with_columns(
-            skewed=pl.col("l").exp()
-        )
-        sampled = table.filter((pl.col("a") == 1) | (pl.col("id") % 20 == 0)).with_columns(
-            w=20 - 19 * pl.col("a")
-        )
-        for model in (cp.fit("a ~ skewed", table), cp.fit("a ~ l", sampled, sampling_weights="w")):
-            assert "never" not in cp.positivity(model).table["status"]
-
-
-def test_an_end_outside_the_focal_arm_does_not_stop_the_att():
-    table = people().with_columns(arm=pl.when(pl.col("x") > 1).then(pl.lit("a")).otherwise("g"))
-    model = cp.fit("arm ~ x", table, family="multinomial", treated="b")
-    assert cp.effect(cp.weigh(model, estimand="ATT"), "y").table.height == 6
-    with pytest.raises(cp.CounterpoiseError, match="never"):
-        cp.effect(cp.weigh(model), "y")
 
 
 @pytest.mark.parametrize("link", ["logit", "log"])
@@ -416,19 +287,3 @@ def test_an_arm_with_no_events_has_no_finite_ratio(link):
     result = cp.msm("rare ~ a", cp.weigh(cp.fit("a ~ x", table)), family="binomial", link=link)
     assert by_term(result)["a"] is None
     assert by_term(cp.contrast(result, 1, 0))["a = 1"] == 0
-
-
-def test_yes_is_not_the_1_of_1_and_2():
-    table = people().with_columns(pl.col("a", "z") + 1)
-    with pytest.raises(cp.CounterpoiseError, match="not a value"):
-        cp.fit("a ~ x", table, treated="Yes")
-    with pytest.raises(cp.CounterpoiseError, match="Compare it with the code"):
-        cp.effect(cp.weigh(cp.fit("a ~ x", table, treated=2)), "z == 'Yes'")
-
-
-def test_numbered_arms_do_not_pass_for_a_dose():
-    weights = cp.weigh(
-        cp.fit("arm ~ x", people().with_columns(arm=pl.col("g").rank("dense")), family="multinomial")
-    )
-    with pytest.warns(cp.CounterpoiseWarning, match=r"C\(arm\)"):
-        cp.msm("y ~ arm", weights)

@@ -18,7 +18,7 @@ from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import CounterpoiseWarning, OptionError
 from counterpoise.models.variables import find_roles
 from counterpoise.result import Z_95, Array, Table
-from counterpoise.weighting.weigh import truncate
+from counterpoise.weighting.truncation import truncate
 
 Analysis = Msm | Effect | RiskCurves
 

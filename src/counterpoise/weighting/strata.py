@@ -17,7 +17,8 @@ from counterpoise.models.model import Model
 from counterpoise.result import Array
 from counterpoise.weighting.matching import need_plain_score
 from counterpoise.weighting.recipes import TREATMENT, Fixed
-from counterpoise.weighting.weigh import check_range, focal_arm, from_recipe, need_one_decision, need_response
+from counterpoise.weighting.truncation import check_range
+from counterpoise.weighting.weigh import focal_arm, from_recipe, need_one_decision, need_response
 from counterpoise.weighting.weights import Source, Weights
 
 

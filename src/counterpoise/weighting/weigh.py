@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.data.quantiles import quantiles as exact_quantiles
-from counterpoise.entry import check_number, expect, public
+from counterpoise.entry import expect, public
 from counterpoise.errors import DataError, DesignError, OptionError, check_choice, code, count
-from counterpoise.formula.expression import column, quote
+from counterpoise.formula.expression import quote
 from counterpoise.formula.terms import parse_formula
 from counterpoise.models.fit import refit
 from counterpoise.models.model import Model
@@ -24,9 +21,7 @@ from counterpoise.weighting.recipes import (
     LOSS_BEFORE,
     TREATMENT,
     Cumulative,
-    Fixed,
     Recipe,
-    Truncated,
     Weighing,
 )
 from counterpoise.weighting.weights import Source, Weights
@@ -248,114 +243,3 @@ def focal_arm(model: Model, estimand: str) -> int | None:
     if estimand == "ATT" and model.fitted.response.focal is None:
         raise OptionError("The ATT needs to know which arm is the treated one. Pass treated= to cp.fit.")
     return model.fitted.response.focal if estimand == "ATT" else None
-
-
-@public
-def truncate(weights: Weights, quantiles: Sequence[float] = (0.01, 0.99)) -> Weights:
-    """Pull the most extreme positive weights in to two quantiles, taken over all times.
-
-    Sampling weights are applied afterwards. The table gives the share clipped at each time.
-
-    Parameters
-    ----------
-    weights : Weights
-    quantiles : pair of float
-
-    Returns
-    -------
-    Weights
-
-    Examples
-    --------
-    >>> import counterpoise as cp
-    >>> weights = cp.weigh(cp.fit("a ~ l", cp.simulate(500, times=1, seed=1)))
-    >>> bool(cp.truncate(weights, (0.05, 0.95)).values.max() < weights.values.max())
-    True
-    """
-    expect(weights, Weights, "weights from cp.weigh")
-    shares = check_range("quantiles", quantiles)
-    inner = weights.weighing
-    analysed = weights.analysed
-
-    def counted(part: Partition) -> Array:
-        return np.asarray(analysed.values(part) > 0)
-
-    low, high = exact_quantiles(
-        weights.cohort, lambda part: [np.exp(inner.recipe.log(part)[counted(part)])], shares
-    )[0]
-    recipe = Truncated(inner.recipe, low, high)
-    n = weights.cohort.total(lambda part: int((recipe.clipped(part) & counted(part)).sum()))
-    note = (
-        f"Truncated at quantiles {shares[0]:g} and {shares[1]:g} ({low:.4g} and {high:.4g}), which clipped "
-        f"{count(n, 'row')}."
-    )
-    return replace(
-        weights,
-        weighing=replace(inner, recipe=recipe),
-        truncations=(*weights.truncations, recipe),
-        remarks=(*weights.remarks, note),
-    )
-
-
-def check_range(option: str, pair: Any) -> tuple[float, float]:
-    """Refuse anything but two rising numbers from 0 to 1."""
-    if np.shape(pair) != (2,):
-        raise OptionError(f"{option}= takes two numbers, such as (0.01, 0.99).")
-    for value in pair:
-        check_number(option, value, 0, 1)
-    if pair[0] >= pair[1]:
-        raise OptionError(f"{option}={pair!r} must rise. Give the lower one first.")
-    return float(pair[0]), float(pair[1])
-
-
-@public
-def from_values(model: Model, values: Any) -> Weights:
-    """Take weights that were made elsewhere, so as to judge or use them.
-
-    Parameters
-    ----------
-    model : Model
-        It says what the treatment, the covariates and the rows at risk are.
-    values : str or array
-        A column of the data, or one weight for each row. Sampling weights are applied on top.
-
-    Returns
-    -------
-    Weights
-        Standard errors treat them as known.
-
-    Examples
-    --------
-    >>> import counterpoise as cp
-    >>> model = cp.fit("a ~ l", cp.simulate(500, times=1, seed=1))
-    >>> cp.from_values(model, [1.0] * 500).ess
-    500.0
-    """
-    need_response(model)
-    cohort, sample = model.cohort, model.fitted.sample
-    if isinstance(values, str):
-        cohort.require([values])
-    else:
-        try:
-            values = np.array(values, dtype=float)
-        except (TypeError, ValueError):
-            raise OptionError("Give the weights as numbers, or as the name of a column.") from None
-        if values.shape != (cohort.n_rows,):
-            raise OptionError(
-                f"Got {values.size:,} weights for {count(cohort.n_rows, 'row')}. Give one for each row."
-            )
-
-    def given(part: Partition) -> Array:
-        own = (
-            sample.scope(part).number(column(values))
-            if isinstance(values, str)
-            else values[part.layout.source_rows]
-        )
-        return np.where(sample.kept(part), own, 0)
-
-    n, example = cohort.find(lambda part: ~(np.isfinite(given(part)) & (given(part) >= 0)))
-    if n or not cohort.total(lambda part: given(part).sum()):
-        where = f"missing or negative on {count(n, 'row')}, for example {example}" if n else "all 0"
-        raise DataError(f"The weights are {where}. Give finite weights of 0 or more.")
-    name = f"Given weights for `{model.fitted.response.node.text}`"
-    return from_recipe(Source(model, TREATMENT), Fixed(given, "elsewhere"), name, "weights made elsewhere")
