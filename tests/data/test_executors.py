@@ -203,3 +203,29 @@ def test_progress_shows_only_to_a_watcher(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     assert list(progress.tracked(range(5), 5, "Working")) == list(range(5))
     assert "Working" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_saved_weights_never_go_to_the_wrong_people(tmp_path, stream):
+    table, turned = cp.simulate(200), []
+    query = table.lazy().map_batches(
+        lambda rows: rows.reverse() if turned else rows, projection_pushdown=False
+    )
+    weights = cp.weigh(cp.fit("a ~ l", query, id="id", time="t", executor=cp.Local(stream=stream)))
+    turned.append(True)
+    if stream:
+        with pytest.raises(cp.CounterpoiseError, match="another row order"):
+            weights.save(tmp_path / "weights.parquet")
+        assert not list(tmp_path.iterdir())
+    else:
+        weights.save(tmp_path / "weights.parquet")
+        assert pl.read_parquet(tmp_path / "weights.parquet")["id", "t"].equals(table["id", "t"])
+
+
+@pytest.mark.parametrize("sites", [["01", "02", "10"], ["1", "2", "x y"], [1, 2, 10]])
+def test_a_folders_keys_have_one_type(tmp_path, sites):
+    table = cp.simulate(300, times=1).with_columns(site=pl.Series(sites * 100))
+    table.to_pandas().to_parquet(tmp_path, partition_cols=["site"])
+    table.to_pandas().iloc[:0, :0].to_parquet(tmp_path / "empty.parquet")
+    formula = "a ~ l + C(site)" if "x y" in sites else "a ~ l + site"
+    same_tables(cp.fit(formula, tmp_path), cp.fit(formula, table))

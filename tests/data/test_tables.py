@@ -283,3 +283,35 @@ def test_a_date_can_be_compared_with_the_time():
     dated = visits.with_columns(t=pl.date(2020, pl.col("t") + 1, 1))
     expected = cp.fit("a ~ l * I(t >= 2)", visits, **PANEL).predict()
     close(cp.fit("a ~ l * I(t >= '2020-03-01')", dated, **PANEL).predict(), expected)
+
+
+@pytest.mark.parametrize("kind", [pl.Decimal(10, 0), pl.Int128, pl.Duration("ms")])
+def test_unusual_types_of_id_and_time(kind, tmp_path):
+    visits = cp.simulate(300)
+    model = cp.fit(
+        RIGHT, visits.with_columns(pl.col("id", "t").cast(kind)), **PANEL, executor=cp.Local(stream=True)
+    )
+    cp.weigh(model).save(tmp_path / "weights.csv")
+    close(pl.read_csv(tmp_path / "weights.csv")["weight"], weights_of(visits))
+
+
+def test_new_rows_need_their_history_and_may_spell_time_otherwise():
+    visits = cp.simulate(300).with_columns(t=pl.date(2020, pl.col("t") + 1, 1))
+    model = cp.fit(RIGHT, visits, **PANEL)
+    close(model.predict(visits.with_columns(pl.col("t").cast(pl.String))), model.predict())
+    with pytest.raises(cp.CounterpoiseError, match="earlier rows"):
+        model.predict(visits.filter(pl.col("t").dt.month() == 3))
+
+
+def test_a_comparison_holds_at_its_boundary_in_single_precision():
+    table = people().with_columns(dose=(pl.int_range(pl.len()) % 10 / 10).round(1).cast(pl.Float32))
+    assert cp.fit("a ~ x", table, at_risk="dose >= 0.7").n_rows == 600
+
+
+def test_the_history_of_a_category_is_a_category():
+    visits = cp.simulate(500).with_columns(k=pl.col("l").abs().floor().clip(0, 2))
+    for helper in ("lag", "baseline"):
+        models = [
+            cp.fit(f"a ~ C(t) + {own}", visits, **PANEL) for own in (f"{helper}(C(k))", f"C({helper}(k))")
+        ]
+        close(*(model.table["estimate"] for model in models))

@@ -164,3 +164,19 @@ def test_a_given_model_needs_no_response_until_it_is_weighed():
         _ = model.loglik
     with pytest.raises(cp.DataError, match="no column `a`"):
         cp.weigh(model)
+
+
+def test_recentring_replaces_a_zero_that_was_moved_already():
+    table = cp.simulate(800, times=1)
+    found = cp.recenter(cp.fit("a ~ I(age - 50) * sex + I((age - 50) ** 2)", table), {"age": 60})
+    same_tables(found, cp.fit("a ~ I(age - 60) * sex + I((age - 60) ** 2)", table), 1e-7)
+    with pytest.raises(cp.CounterpoiseError, match="zero of its own"):
+        cp.recenter(cp.fit("a ~ I(age / 10 - 5) * sex", table), {"age": 60})
+
+
+def test_given_coefficients_are_not_changed_unseen():
+    table = cp.simulate(100, times=1)
+    with pytest.warns(cp.CounterpoiseWarning, match="from these rows"):
+        cp.from_coefficients("a ~ center(age)", {"Intercept": 0, "center(age)": 0.1}, table)
+    with pytest.raises(cp.CounterpoiseError, match="twice"):
+        cp.from_coefficients("a ~ l:age", {"Intercept": 0, "l:age": 1, "age:l": 2}, table)

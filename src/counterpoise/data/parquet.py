@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 import polars as pl
 
@@ -23,11 +24,15 @@ class ParquetSource(Source):
         self.paths = [path.resolve() for path in paths]
         self.stamps = [_stamp(path) for path in self.paths]
         self.scans, self.schemas, self.lengths = [], [], []
-        # Folders named like `month=3` hold a column of their own.
-        keyed = root is not None and any("=" in str(path.parent.relative_to(root)) for path in paths)
-        for path in self.paths:
+        keys = _folder_keys(paths, root) if root else pl.DataFrame()
+        for number, path in enumerate(self.paths):
             with reading(path):
-                scan = pl.scan_parquet(path, glob=False, hive_partitioning=keyed)
+                scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+                own = scan.collect_schema()
+                if own:
+                    scan = scan.with_columns(
+                        pl.lit(c[number], c.dtype).alias(c.name) for c in keys if c.name not in own
+                    )
                 self.schemas.append(scan.collect_schema())
                 self.lengths.append(scan.select(pl.len()).collect().item())
                 self.scans.append(scan)
@@ -44,6 +49,8 @@ class ParquetSource(Source):
         ):
             if _stamp(path) != stamp:
                 raise DataError(f"{path} changed after the analysis began. Fit the models again.")
+            if not length:
+                continue
             columns = [pl.nth(schema.names().index(self.find(n))).cast(t).alias(n) for n, t in types.items()]
             for start in range(0, length, size):
                 yield (
@@ -71,6 +78,24 @@ class ParquetSource(Source):
             return pl.String()
         found = ", but ".join(f"{kind} in {path}" for kind, path in kinds.items())
         raise DataError(f"Column `{name}` is {found}. Give all files one schema.")
+
+
+def _folder_keys(paths: Sequence[Path], root: Path) -> pl.DataFrame:
+    """The columns that folders named like `month=3` hold, with a row for each file and one type for all."""
+    rows = [
+        dict(unquote(name).split("=", 1) for name in path.parent.relative_to(root).parts if "=" in name)
+        for path in paths
+    ]
+    columns = []
+    for name in dict.fromkeys(name for row in rows for name in row):
+        texts = pl.Series(name, [row.get(name) for row in rows]).replace("__HIVE_DEFAULT_PARTITION__", None)
+        readings = (
+            texts.cast(pl.Int64, strict=False),
+            texts.cast(pl.Float64, strict=False),
+            texts.str.to_date("%Y-%m-%d", strict=False),
+        )
+        columns.append(next((own for own in readings if own.cast(pl.String).equals(texts)), texts))
+    return pl.DataFrame(columns)
 
 
 def _stamp(path: Path) -> tuple[int, int]:

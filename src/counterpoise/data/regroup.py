@@ -11,7 +11,15 @@ import polars as pl
 
 from counterpoise.data.partition import Layout, Partition, arrange
 from counterpoise.data.sources import Batch
-from counterpoise.data.stores import Panel, Store, assign, check_keys, checksum, unstable_source
+from counterpoise.data.stores import (
+    PARTITION_ROWS,
+    Panel,
+    Store,
+    assign,
+    check_keys,
+    checksum,
+    unstable_source,
+)
 from counterpoise.data.times import MAX_TIMES, Times, distinct
 from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen
 from counterpoise.result import Array
@@ -125,6 +133,14 @@ class RegroupedStore(Store):
         self._checksum = total
         self.complete |= set.intersection(*(s.complete for s in summaries))
         self.loaded.extend(names)
+
+    def key_pieces(self) -> Iterator[pl.DataFrame]:
+        total = 0
+        for batch, first_row in self._batches(self.keys, 4 * PARTITION_ROWS, remote=False):
+            total += checksum(piece := batch(), first_row)
+            yield piece
+        if total % 2**64 != self._checksum:
+            raise unstable_source()
 
     def _batches(self, names: Sequence[str], size: int, *, remote: bool) -> Iterator[tuple[Batch, int]]:
         first_row = 0

@@ -79,6 +79,11 @@ class PandasSource(Source):
         self.frame = frame.copy(deep=int(pandas.__version__.split(".")[0]) < 3)
         self.names, self.n_rows = [str(name) for name in frame.columns], len(frame)
 
+    def find(self, name: str) -> str:
+        if name not in self.names and name in self.frame.index.names:
+            raise DataError(f"`{name}` is in the table's index. Make it a column, with reset_index().")
+        return super().find(name)
+
     def read(self, names: Sequence[str]) -> pl.DataFrame:
         labels = [self.frame.columns[list(self.names).index(self.find(name))] for name in names]
         return pl.DataFrame(
@@ -111,6 +116,8 @@ def _from_pandas(column: Any) -> pl.Series:
         return pl.Series(column.to_numpy())
     if getattr(column.dtype, "storage", None) == "pyarrow":
         return _from_arrow(column.array.__arrow_array__())
+    if str(column.dtype).startswith(("period[Q", "period[W")):  # their labels do not say their order
+        column = column.dt.start_time
     if column.dtype.kind in "mM":
         naive = column.dt.tz_localize(None) if column.dtype.kind == "M" else column
         return pl.Series(naive.dt.as_unit("us").to_numpy())

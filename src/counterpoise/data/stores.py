@@ -112,7 +112,7 @@ def assign(ids: pl.Series, n_partitions: int) -> Array:
 
 def hash_ids(ids: pl.Series) -> Array:
     """A well-mixed number for each id, the same whether a whole number is stored as text or not."""
-    if is_text(ids.dtype):
+    if is_text(ids.dtype) or ids.dtype in (pl.Decimal, pl.Int128):
         ids = ids.cast(pl.String)
         whole = ids.cast(pl.Int64, strict=False)
         spelt_plainly = (whole.cast(pl.String) == ids).fill_null(False)
@@ -201,6 +201,10 @@ class Store:
         """Make more columns available to the partitions."""
         raise NotImplementedError
 
+    def key_pieces(self) -> Iterator[pl.DataFrame]:
+        """The ids and times, in the row order that the partitions were made from."""
+        raise NotImplementedError
+
     def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
         """Run a task on each partition, and yield the results in order."""
         raise NotImplementedError
@@ -271,6 +275,9 @@ class MemoryStore(Store):
             else (is_complete(frame[name]) for name in names)
         )
         self.complete |= {name for name, whole in zip(names, checked, strict=True) if whole}
+
+    def key_pieces(self) -> Iterator[pl.DataFrame]:
+        return self._anchor.iter_slices(4 * PARTITION_ROWS)
 
     def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
         return self.settings.run(task, [self.partitions[index] for index in partitions])

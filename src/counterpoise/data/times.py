@@ -56,9 +56,13 @@ class Times:
 
     def codes(self, column: pl.Series) -> Array:
         """Each row's position among the times."""
-        if is_text(self.labels.dtype):
+        if is_text(self.labels.dtype) and is_text(column.dtype):
             return as_array(column, tuple(self.labels)).astype(np.intp)
-        column = column.cast(self.labels.dtype)
+        if column.dtype != self.labels.dtype or column.dtype in (pl.Decimal, pl.Int128):
+            labels = column.unique()
+            return column.replace_strict(
+                labels, list(map(self.position, labels)), return_dtype=pl.Int64
+            ).to_numpy()
         known, seen = self.labels.to_physical().to_numpy(), column.to_physical().to_numpy()
         if known.dtype.kind in "iu" and int(known[-1]) - int(known[0]) == len(known) - 1:
             return seen.astype(np.int64, copy=False) - int(known[0])

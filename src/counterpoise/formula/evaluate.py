@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import Labels, Values, as_numbers, is_missing, label_number, show, spells_number
+from counterpoise.data.values import (
+    Labels,
+    Values,
+    as_array,
+    as_numbers,
+    is_missing,
+    label_number,
+    show,
+    spells_number,
+)
 from counterpoise.errors import DataError, FormulaError, listing, suggest
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.result import Array
@@ -166,8 +177,13 @@ class Scope:
 
     def _constant(self, value: str | float, other: Node) -> float:
         times = self.part.times
-        if value in times.names and other.op == "column" and other.options[0] == times.name:
+        is_time = other.op == "column" and other.options[0] == times.name
+        if is_time and value in times.names:
             return float(times.numbers[times.position(value)])
+        if "-" in str(value) and (times.labels.dtype.is_temporal() or not is_time):
+            with suppress(ValueError):  # a date counts from 1970, or as the time from the first
+                days = (date.fromisoformat(str(value)) - date(1970, 1, 1)).days
+                return float(days - as_array(times.labels, None)[0] if is_time else days)
         return self.context.constant(value, other)
 
     def _compare(self, node: Node) -> Array:
@@ -208,6 +224,10 @@ class Scope:
                 else side
                 for arg, other, side in zip(node.args, node.args[::-1], sides, strict=True)
             )  # fmt: skip
+            if _is_number(node.args[1]):
+                a = _as_written(a, b)
+            elif _is_number(node.args[0]):
+                b = _as_written(b, a)
         return np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b))
 
 
@@ -220,6 +240,12 @@ def coded(values: Values, coding: Mapping[str, float]) -> Array:
 
 def _is_number(node: Node) -> bool:
     return node.op == "value" and not isinstance(node.options[0], str)
+
+
+def _as_written(values: Array, constant: Array) -> Array:
+    """The values, with a 0.7 that was stored in single precision equal to 0.7 again."""
+    stored = constant[:1].astype(np.float32).astype(float)
+    return np.where(values == stored, constant, values) if (stored % 1).any() else values
 
 
 def _is_yes_or_no(node: Node) -> bool:

@@ -240,7 +240,7 @@ class _Reader:
             given[option] = keyword.value
         if len(call.args) > len(signature) or (signature.get("x") is _REQUIRED and "x" not in given):
             raise FormulaError(f"`{text}` has the wrong arguments. Write {name}({', '.join(signature)}).")
-        args = (self.read(given["x"], depth + 1),) if "x" in given else ()
+        args: tuple[Node, ...] = (self.read(given["x"], depth + 1),) if "x" in given else ()
         if any(node.op in BASES for arg in args for node in arg.walk()):
             raise FormulaError(f"In `{text}`, a spline or polynomial is inside a function. Put it outermost.")
         options = {
@@ -249,6 +249,12 @@ class _Reader:
             if key != "x"
         }
         _check_options(name, options, text)
+        if name in ("lag", "baseline", "I") and args[0].op == "C":  # a category's lag is a category
+            (category,), (variable,) = args, args[0].args
+            inner = Node(
+                name, (variable,), tuple(options.values()), text.replace(category.text, variable.text)
+            )
+            return Node("C", (inner,), category.options, text)
         return Node(name, args, tuple(options.values()), text)
 
     def _literal(self, tree: ast.AST) -> Any:
@@ -277,9 +283,9 @@ def _check_options(name: str, options: dict[str, Any], text: str) -> None:
             wanted = f"a whole number from 1 to {most}"
         elif option == "knots":
             fine = value is None or (
-                isinstance(value, tuple) and len(value) <= 100 and all(map(number, value))
+                isinstance(value, tuple) and len(set(value)) == len(value) <= 100 and all(map(number, value))
             )
-            wanted = "a list of up to 100 numbers"
+            wanted = "a list of up to 100 different numbers"
         else:
             fine = (
                 value in (True, False)

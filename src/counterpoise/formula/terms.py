@@ -151,6 +151,9 @@ class _Parser:
                 sign, operand = "+" if sign == "-" else "-", _keyed([()])
             else:
                 operand = self.product()
+            if sign == "-" and any(operand) and not operand.keys() & terms.keys():
+                name = term_source(next(filter(None, operand.values())))
+                raise FormulaError(f"The formula has no term `{name}` to remove. Check its spelling.")
             for key, term in operand.items():
                 if sign == "+":
                     terms.setdefault(key, term)

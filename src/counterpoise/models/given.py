@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from counterpoise.engine.families import Logistic
 from counterpoise.engine.problem import Problem
 from counterpoise.engine.space import Space
 from counterpoise.entry import expect, public
-from counterpoise.errors import DataError, OptionError, listing, suggest
+from counterpoise.errors import DataError, OptionError, listing, suggest, warn
 from counterpoise.formula.design import make_design
 from counterpoise.formula.evaluate import Context
 from counterpoise.formula.expression import Node
@@ -97,9 +98,20 @@ def from_coefficients(
     outcomes = partial(response.values, sample) if observed else partial(_refuse_absent, node)
     problem = Problem(design, space, Logistic(), outcomes)
     fitted = Fitted(problem, response, "ml", given=space.reduce(slopes))
-    return Model(
-        cohort, fitted, census, "binomial", "model", None, absorbing, tuple(left_out(cohort, census))
-    )
+    notes = [*response.coding, *left_out(cohort, census)]
+    if learned := [
+        f"`{node.text}`" for factor in parsed.factors for node in factor.walk() if _is_learned(node)
+    ]:
+        notes.append(
+            f"{listing(learned)} takes its centre or knots from these rows, which may not be those behind "
+            "the coefficients. Write them out, as in I(x - 50)."
+        )
+        warn(notes[-1])
+    return Model(cohort, fitted, census, "binomial", "model", None, absorbing, tuple(notes))
+
+
+def _is_learned(node: Node) -> bool:
+    return node.op in ("center", "scale", "bs", "cr") or (node.op == "poly" and not node.options[1])
 
 
 def _refuse_absent(response: Node, part: Partition) -> Array:
@@ -110,12 +122,18 @@ def _refuse_absent(response: Node, part: Partition) -> Array:
 
 def _in_order(coefficients: Mapping[str, float], names: list[str]) -> Array:
     def key(name: str) -> tuple[str, ...]:
-        return tuple(sorted("".join(str(name).split()).split(":")))
+        unspaced = re.sub(r"(\[[^]]*\])|\s", lambda match: match[1] or "", str(name))  # levels keep theirs
+        return tuple(sorted(unspaced.split(":")))
 
     known, given = {key(name) for name in names}, {key(name): value for name, value in coefficients.items()}
+    if len(given) < len(coefficients):
+        raise OptionError("A coefficient is given twice, such as x:z and z:x. Give each once.")
     for name, value in coefficients.items():
         if key(name) not in known:
-            raise OptionError(f"On this data the formula has no column `{name}`. {suggest(name, names)}")
+            hint = " If these rows lack that level, leave it out." * ("[" in str(name))
+            raise OptionError(
+                f"On this data the formula has no column `{name}`. {suggest(name, names)}{hint}"
+            )
         if not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
             raise OptionError(f"The coefficient of `{name}` is {value!r}. Give a finite number.")
     if absent := [name for name in names if key(name) not in given]:

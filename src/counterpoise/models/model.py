@@ -17,7 +17,7 @@ from counterpoise.data.sources import has
 from counterpoise.engine.covariance import Covariance, ModelBased, check_sandwich, outer_sum, sandwich
 from counterpoise.engine.solution import Reported, Solution
 from counterpoise.entry import public
-from counterpoise.errors import OptionError, check_choice, count, listing
+from counterpoise.errors import DataError, OptionError, check_choice, count, listing
 from counterpoise.formula.design import Design
 from counterpoise.formula.expression import HISTORY, Node, column
 from counterpoise.formula.sample import Census, refuse_missing, take_census
@@ -314,6 +314,12 @@ class Model(Result):
         cohort = open_cohort(
             source, old.id if keyed else None, old.time, names or source.names[:1], old.executor, old
         )
+        if historic and (late := cohort.find(_enters_late))[0] and not old.find(_enters_late)[0]:
+            raise DataError(
+                "The model uses each person's history from the first time, and "
+                f"{count(late[0], 'person starts', 'people start')} later here, for example {late[1]}. "
+                "Give their earlier rows too."
+            )
         cut_by = tuple(node for node in design.sample.cut_by if set(node.columns) <= set(names))
         sample, active = replace(design.sample, cut_by=cut_by, exclusions=(), restrictions=()), design.active
         sample = sample.within(lambda part: active[part.rows.time])
@@ -336,6 +342,10 @@ class Model(Result):
         if "".join(str(name).split()) not in known:
             check_choice("predictor", name, [node.text for node in formula.atoms])
         return known["".join(name.split())]
+
+
+def _enters_late(part: Partition) -> Array:
+    return np.asarray(part.is_first() & (part.rows.time > 0))
 
 
 def check_variance(variance: str, sampling: Node | None) -> str:

@@ -98,7 +98,18 @@ def _shifted(factor: Node, centres: Mapping[Node, float]) -> Node:
         return factor
     others = sorted((atom.source for atom in factor.atoms if atom.op != "column"), key=len, reverse=True)
     tokens = "|".join([*map(re.escape, others), QUOTED, NAME])
-    text = re.sub(tokens, lambda match: shifts.get(match[0], match[0]), factor.source)
+    # A zero that the formula has moved already, as in I(age - 50), is replaced and not moved further.
+    text = re.sub(rf"\(({'|'.join(map(re.escape, shifts))}) [-+] [\d.]+\)", r"(\1)", factor.source)
+    for node in parse_expression(text).walk():
+        if (
+            node.op in ("+", "-")
+            and not all(arg.atoms for arg in node.args)
+            and set(node.atoms) & set(centres)
+        ):
+            raise OptionError(
+                f"`{factor.text}` has a zero of its own. Change it in the formula, and fit again."
+            )
+    text = re.sub(tokens, lambda match: shifts.get(match[0], match[0]), text)
     return parse_expression(f"I{text}" if factor in centres else text)
 
 

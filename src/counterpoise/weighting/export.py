@@ -34,17 +34,18 @@ def write_weights(cohort: Cohort, weighing: Weighing, path: str | os.PathLike[st
             into = np.memmap(scratch, dtype=float, mode="r+")
         values = cohort.gather(weighing.values, into)
         pieces, start = [], 0
-        for batch, height in (
-            cohort.source.batches(keys, 4 * PARTITION_ROWS, remote=False) if keys else [(pl.DataFrame, n)]
-        ):
+        for own in cohort.store.key_pieces() if keys else [pl.DataFrame()]:
+            height = own.height if keys else n
             table = pl.DataFrame(
                 {"row": np.arange(start, start + height), "weight": values[start : start + height]}
             )
             pieces.append(draft.with_name(f"piece-{start}.arrow"))
-            with_keys(batch().get_columns(), table).write_ipc(pieces[-1])
+            with_keys(own.get_columns(), table).write_ipc(pieces[-1])
             start += height
         whole = pl.scan_ipc(pieces, glob=False)
         if suffix == ".csv":
-            for_spreadsheets(whole).sink_csv(draft)
+            for_spreadsheets(whole.with_columns(pl.selectors.duration().dt.to_string("polars"))).sink_csv(
+                draft
+            )
         else:
             whole.sink_parquet(draft, metadata={"counterpoise_format": str(FORMAT)})
