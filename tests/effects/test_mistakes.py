@@ -1,5 +1,6 @@
 """Set-ups that would bias the estimate are refused, or warned of."""
 
+import numpy as np
 import polars as pl
 import pytest
 from support import PANEL, RIGHT, by_term, close, people, same_tables
@@ -287,3 +288,51 @@ def test_an_arm_with_no_events_has_no_finite_ratio(link):
     result = cp.msm("rare ~ a", cp.weigh(cp.fit("a ~ x", table)), family="binomial", link=link)
     assert by_term(result)["a"] is None
     assert by_term(cp.contrast(result, 1, 0))["a = 1"] == 0
+
+
+def test_a_strategy_cannot_set_what_was_not_weighted_or_recomputed(visits):
+    late = cp.weigh(cp.fit(RIGHT, visits, **PANEL, at_risk="t > 0"))
+    with pytest.raises(cp.CounterpoiseError, match="sets the first treatment"):
+        cp.contrast(cp.msm("y ~ C(t) + cum(a) + baseline(a)", late))
+    weights = cp.weigh(cp.fit(RIGHT, visits, **PANEL))
+    with pytest.raises(cp.CounterpoiseError, match="time of entry"):
+        cp.contrast(cp.msm("y ~ C(t) + cum(a) * baseline(t)", weights))
+    with pytest.raises(cp.CounterpoiseError, match="carry-over"):
+        cp.msm("y ~ C(t) + a + baseline(a)", weights)
+
+
+def test_a_column_made_from_the_one_treatment_is_not_a_covariate():
+    table = people().with_columns(
+        az=pl.col("a") * pl.col("z"), xx=pl.col("x") ** 2, xz=pl.col("x") * pl.col("z")
+    )
+    arms, dose = cp.weigh(cp.fit("a ~ x", table)), cp.weigh(cp.fit("x ~ g", table, family="gaussian"))
+    for call in (
+        lambda: cp.contrast(cp.msm("y ~ a + z + az", arms)),
+        lambda: cp.effect(arms, "y", adjust="a + z + az"),
+        lambda: cp.contrast(cp.msm("y ~ x + xx", dose), 1, 0),
+        lambda: cp.contrast(cp.msm("y ~ x + z + xz", dose), 1, 0),
+    ):
+        with pytest.raises(cp.CounterpoiseError, match="looks computed from"):
+            call()
+    assert cp.contrast(cp.msm("y ~ x * z", dose), 1, 0).table.height == 3
+
+
+@pytest.mark.parametrize("numerator", ["~ C(t) + C(t):age", "~ C(t) + baseline(age)"])
+def test_a_weaker_form_is_seen_through_time_and_baseline(model, numerator):
+    with pytest.raises(cp.CounterpoiseError, match="weaker form"):
+        cp.msm("y ~ C(t) + cum(a) + I(age > 50)", cp.weigh(model, stabilize=numerator))
+
+
+def test_an_e_value_describes_the_sampled_population():
+    table = people().with_columns(w=1 + 4 * pl.col("z"), y=pl.col("y") * (3 - 2 * pl.col("z")))
+    copies = table[np.repeat(np.arange(table.height), table["w"])]
+    models = cp.fit("a ~ x", table, sampling_weights="w"), cp.fit("a ~ x", copies)
+    close(*(cp.e_value(cp.effect(cp.weigh(own), "y")).table["e_value"] for own in models), 1e-3)
+
+
+def test_one_decision_at_a_later_visit_is_a_sequence():
+    table = people().with_row_index("id")
+    long = pl.concat([table.with_columns(t=0, a=pl.col("a") * 0), table.with_columns(t=1)])
+    late = cp.msm("y ~ cum(a)", cp.weigh(cp.fit("a ~ x", long, **PANEL, at_risk="t == 1")), rows="last")
+    expected = cp.effect(cp.weigh(cp.fit("a ~ x", table)), "y")
+    close(*(own.table["estimate", "std_error"] for own in (cp.contrast(late, [0, 1]), expected)))

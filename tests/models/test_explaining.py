@@ -180,3 +180,18 @@ def test_given_coefficients_are_not_changed_unseen():
         cp.from_coefficients("a ~ center(age)", {"Intercept": 0, "center(age)": 0.1}, table)
     with pytest.raises(cp.CounterpoiseError, match="twice"):
         cp.from_coefficients("a ~ l:age", {"Intercept": 0, "l:age": 1, "age:l": 2}, table)
+
+
+@pytest.mark.parametrize("terms", ["C(t):C(sex)", "C(t) + t:l"])
+def test_a_common_slope_must_be_nested(visits, terms):
+    with pytest.raises(cp.CounterpoiseError, match="lower-order"):
+        cp.common_slope_test(cp.fit(f"a ~ {terms}", visits, id="id", time="t"))
+
+
+def test_ratios_are_relative_to_one_that_exists(visits):
+    model = cp.fit("a ~ C(t) * lag(a)", visits, id="id", time="t")
+    plain, relative = (
+        cp.odds_ratios(model, "lag(a)", relative=own).table["estimate"] for own in (False, True)
+    )
+    assert relative[0] is None
+    close(relative[1:], plain[1:] / plain[1])

@@ -99,3 +99,24 @@ def test_weights_from_elsewhere_are_judged_alike():
     model = cp.fit("a ~ x + z", people())
     own = cp.weigh(model)
     close(cp.balance(cp.from_values(model, own.values)).table["smd"], cp.balance(own).table["smd"])
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_a_file_sorted_by_its_outcome_does_not_bias_matching(replace):
+    table = people(6000).with_columns(y=pl.col("y") - pl.col("x") > 1)
+    table = table.filter((pl.col("a") == 0) | (pl.int_range(pl.len()) % 3 == 0)).sort("a", "y")
+    model = cp.fit("a ~ z + g", table)
+    matched, weighted = cp.match(model, replace=replace), cp.weigh(model, estimand="ATT")
+    close(*(cp.effect(own, "y").table["estimate"][-1] for own in (matched, weighted)), 0, 0.05)
+
+
+def test_a_common_score_gets_a_class_of_its_own():
+    model = cp.fit("a ~ high", people().with_columns(high=pl.col("x") > 1))
+    close(cp.subclassify(model).values, cp.weigh(model).values)
+
+
+def test_a_learners_scores_of_0_and_1():
+    from sklearn.neighbors import KNeighborsClassifier
+
+    model = cp.fit("a ~ x + z", table := people(300), method=KNeighborsClassifier(3))
+    close(cp.weigh(model, estimand="ATO").values, abs(table["a"].to_numpy() - model.predict()))

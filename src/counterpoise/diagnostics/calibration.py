@@ -130,9 +130,22 @@ def stratify(cohort: Cohort, covariates: Covariates, groups: int, with_score: bo
         : len(names)
     ]
 
+    def arm_totals(part: Partition) -> Array:
+        arm = fitted.observed(part).astype(int)
+        return np.array([np.bincount(arm, own, len(arms)) for own in (fitted.sampling(part), None)])
+
+    # Where sampling depends on the arm, a row would have had another weight in another arm.
+    arm_weights = np.divide(*cohort.total(arm_totals)) if arms and fitted.problem.weights else None
+
     def sums(part: Partition) -> Array:
         (observed, expected), base = observed_and_fitted(part), fitted.sampling(part)
         variance = expected * (1 - expected) if arms else np.full_like(expected, fitted.dispersion)
+        if arm_weights is not None:
+            own_arm = arm_weights[len(arms) == 2 :, None] * expected
+            other_arms = arm_weights @ fitted.shares(part) - own_arm
+            variance = (own_arm * (1 - expected) ** 2 + other_arms * expected**2) / arm_weights[
+                fitted.observed(part).astype(int)
+            ]
         values = np.vstack([np.ones(len(base)), base, observed * base, expected * base, variance * base**2])
         codes, totals = (
             [v.codes(covariates.sample, part) for v in discrete],

@@ -79,8 +79,11 @@ def _check_rows_not_at_risk(weights: Weights, roles: Mapping[Node, Role]) -> lis
     if condition is None or cohort.time is None or not followed:
         return []
 
-    if not model.one_decision:
-        _check_first_rows(weights, roles)
+    baselines = [node for node, role in roles.items() if "baseline" in (role.kind, node.op)]
+    if (start := unweighted_start(weights)) and not any(
+        same_at_baseline(cohort, sample, response.node, own) for own in baselines
+    ):
+        raise DesignError(f"{start}, or add baseline({response.node.source}) to the outcome model.")
 
     def survey(part: Partition) -> tuple[Examples, Examples, set[tuple[float, ...]]]:
         a = response.everywhere(sample.scope(part))
@@ -120,10 +123,12 @@ def _check_rows_not_at_risk(weights: Weights, roles: Mapping[Node, Role]) -> lis
     return [caution] if idle and covariates else []
 
 
-def _check_first_rows(weights: Weights, roles: Mapping[Node, Role]) -> None:
-    """A first treatment that is not modelled is not weighted, so it can only be a baseline covariate."""
+def unweighted_start(weights: Weights) -> str | None:
+    """In words, the first rows whose treatment differs although no model covers it."""
     cohort, weighing = weights.cohort, weights.weighing
     sample, response = weights.model.fitted.sample, weights.model.fitted.response
+    if sample.condition is None or weights.model.one_decision:
+        return None
 
     def unmodelled(part: Partition) -> tuple[Examples, set[float]]:
         a = response.everywhere(sample.scope(part))
@@ -131,14 +136,13 @@ def _check_first_rows(weights: Weights, roles: Mapping[Node, Role]) -> None:
         return examples(part, idle), set(np.unique(a[idle])[:2].tolist())
 
     rows, arms = cohort.total(unmodelled)
-    baselines = [node for node, role in roles.items() if "baseline" in (role.kind, node.op)]
-    if len(arms) > 1 and not any(same_at_baseline(cohort, sample, response.node, own) for own in baselines):
-        name, (n, example) = response.node.source, tally(rows)
-        raise DesignError(
-            f"`{name}` differs among {count(n, 'first row')} outside at_risk, for example {example}, and the "
-            'weights do not cover that decision. Model it too, with at_risk="first() or ...", or add '
-            f"baseline({name}) to the outcome model."
-        )
+    n, example = tally(rows)
+    message = (
+        f"`{response.node.source}` differs among {count(n, 'first row')} outside at_risk, for "
+        f"example {example}, "
+        'and the weights do not cover that decision. Model it too, with at_risk="first() or ..."'
+    )
+    return message if len(arms) > 1 else None
 
 
 def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample: Sample) -> None:

@@ -154,10 +154,14 @@ class RiskCurves(Result):
         risks = self._table.drop("n").insert_column(1, pl.lit("risk").alias("measure"))
         both = pl.concat([risks, self.comparisons.rename({self.comparisons.columns[0]: risks.columns[0]})])
         rows = both.filter(np.arange(both.height) % len(names) == names.index(label))
+        window = (
+            f"Restricted means cover {self.grid.horizons[names.index(label)]:g} units of time, from the "
+            "first visit to the end of this one's interval."
+        )
         return Table(
             f"{self.heading}, by {self.times.name} = {show(self.times[names.index(label)], 6)}",
             rows,
-            ["A ratio's std_error is on the log scale.", *self.notes],
+            ["A ratio's std_error is on the log scale.", *[window] * (not self.is_continuous), *self.notes],
         )
 
     def plot(self, ax: Any = None) -> Any:

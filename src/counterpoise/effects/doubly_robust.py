@@ -11,6 +11,7 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.effects.arms import ArmCells, weighted_rows
 from counterpoise.effects.inference import Estimates, Inference
+from counterpoise.effects.ready_made import refuse_ready_made
 from counterpoise.effects.strategies import target_of
 from counterpoise.engine.families import Gaussian, Logistic
 from counterpoise.engine.problem import Problem, RowValues
@@ -37,13 +38,17 @@ def doubly_robust(
     if (
         cohort.time
         or weights.estimand in ("ATO", "ATM")
-        or (weights.unstackable and not weights.model.fitted.learners)
+        or (
+            weights.unstackable
+            and not (weights.model.fitted.learners and weights.treatment and weights.treatment.by_score)
+        )
     ):
         raise OptionError(
             "adjust= needs one row per person, and the ATE, ATT or ATC from cp.weigh. Otherwise put the "
             "covariates in cp.msm, and use cp.contrast."
         )
     problem = _outcome_problem(cohort, cells.treatment, sample, census, node, adjust)
+    refuse_ready_made(weights, problem.design.formula.atoms)
     target, n_arms = target_of(weights), len(cells.treatment.response.arms)
 
     def unstabilised(weighing: Weighing) -> Weighing:

@@ -11,6 +11,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.values import as_numbers
 from counterpoise.errors import DesignError, code, listing
 from counterpoise.formula.expression import BASES, Node
+from counterpoise.formula.learn import is_time_only
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula, Term, term_name
 from counterpoise.models.model import Model
@@ -49,13 +50,13 @@ def check_numerator(
                 f"The numerator holds `{term}`, so the weights do not adjust for it. Add it to the outcome "
                 "model, or take it out of stabilize=."
             )
-    _check_forms(source.numerator, roles, formula, in_msm)
+    _check_forms(source.numerator, formula, in_msm)
     past = [node for node, role in roles.items() if role.kind in ("past", "running")]
     if not past or once:
         return []
     assert treatment is not None
     if any(
-        role.kind in ("past", "running")
+        (role.kind in ("past", "running") and node.op != "baseline")
         or (role.kind == "varying" and _starts_with_treatment(cohort, fitted.sample, node, treatment))
         for node, role in in_msm.items()
     ):
@@ -83,9 +84,7 @@ def _starts_with_treatment(cohort: Cohort, sample: Sample, node: Node, treatment
     return len(cohort.total(until_treated)) < 2
 
 
-def _check_forms(
-    numerator: Model, roles: Mapping[Node, Role], formula: Formula, in_msm: Mapping[Node, Role]
-) -> None:
+def _check_forms(numerator: Model, formula: Formula, in_msm: Mapping[Node, Role]) -> None:
     """A baseline term of the numerator needs a form at least as flexible, apart from the treatment."""
     free = [
         term
@@ -93,6 +92,7 @@ def _check_forms(
         if all(in_msm[a].kind in ("baseline", "time") for f in term for a in f.atoms)
     ]
     levels = {v.node: v.levels for v in numerator.variables if v.levels}
+    levels |= {node.args[0]: own for node, own in levels.items() if node.op == "baseline"}
 
     def covers(theirs: Node, ours: Node) -> bool:
         if theirs == ours or theirs.atoms != ours.atoms or len(ours.atoms) != 1:
@@ -109,13 +109,15 @@ def _check_forms(
         return any(all(any(covers(theirs, ours) for theirs in other) for ours in term) for other in free)
 
     weak = []
-    for term in numerator.fitted.design.formula.terms:
+    for whole in numerator.fitted.design.formula.terms:
+        # The baseline of a constant is that constant.
+        own = [
+            f.args[0] if f.op == "baseline" and in_msm.get(f.args[0]) == Role("baseline") else f
+            for f in whole
+        ]
+        term = tuple(factor for factor in own if not is_time_only(factor, numerator.cohort.time))
         atoms = [atom for factor in term for atom in factor.atoms]
-        if (
-            term
-            and all(atom in in_msm and roles.get(atom) == Role("baseline") for atom in atoms)
-            and not is_covered(term)
-        ):
+        if term and all(in_msm.get(atom) == Role("baseline") for atom in atoms) and not is_covered(term):
             weak.append(code(term_name(term)))
     if weak:
         raise DesignError(

@@ -170,15 +170,15 @@ def e_value(result: Effect | RiskCurves) -> Table:
             1.0,
         )
     else:
-        sample, node = result.outcome
+        (sample, node), weighing = result.outcome, result.weights.weighing
 
         def moments(part: Partition) -> Array:
-            y = sample.numbers(node, part)
-            return np.array([len(y), y.sum(), y @ y, np.count_nonzero((y != 0) & (y != 1))])
+            y, w = sample.numbers(node, part), weighing.base(part)[sample.rows(part).index]
+            return np.array([len(y), w.sum(), w @ y, w @ y**2, np.count_nonzero((y != 0) & (y != 1))])
 
-        n, total, squares, not_binary = result.weights.cohort.total(moments)
+        n, size, total, squares, not_binary = result.weights.cohort.total(moments)
         found = compared(result.means, result.pairs, "difference" if not_binary else "ratio")
-        factor = 0.91 / np.sqrt((squares - total**2 / n) / (n - 1)) if not_binary else 1.0
+        factor = 0.91 / np.sqrt((squares / size - (total / size) ** 2) * n / (n - 1)) if not_binary else 1.0
         notes += ["The risk ratio is approximated from the standardised difference."] * bool(not_binary)
 
     def needed(log_ratio: Array) -> Array:

@@ -12,7 +12,9 @@ import numpy as np
 
 from counterpoise.data.partition import Partition, made_up
 from counterpoise.data.values import label_number, show, spells_number
+from counterpoise.effects.checks import unweighted_start
 from counterpoise.effects.msm import Msm
+from counterpoise.effects.ready_made import refuse_ready_made
 from counterpoise.errors import DesignError, OptionError, count, suggest, warn
 from counterpoise.formula.design import Design
 from counterpoise.formula.evaluate import Scope
@@ -55,7 +57,7 @@ def read_strategy(weights: Weights, given: Any, until: int, name: str | None = N
         )
     course = np.array([_arm(response, step) for step in steps + steps[-1:] * (len(times) - len(steps))])
     name = name or (",".join(map(show, steps)) if np.ndim(given) else _plain_name(response, given))
-    if model.one_decision and np.ptp(course):
+    if model.one_decision and model.census.by_time[0] and np.ptp(course):
         raise DesignError(f"The treatment is chosen once, so nobody can follow `{name}`. Give one arm.")
     if model.absorbing and (np.diff(course) < 0).any():
         raise DesignError(
@@ -204,6 +206,15 @@ def make_world(result: Msm) -> World:
         raise DesignError(
             f"A strategy cannot recompute `{node.text}`. Write treatment history in the formula, as in "
             f"cum({treatment.source}) or lag({treatment.source}), and a covariate as baseline({node.source})."
+        )
+    refuse_ready_made(weights, [node for node, role in roles.items() if role.kind == "baseline"])
+    if start := unweighted_start(weights):
+        raise DesignError(f"A strategy sets the first treatment too. But {start}.")
+    if any(n.op == "baseline" and cohort.time in n.columns for f in design.formula.factors for n in f.walk()):
+        raise DesignError(
+            "A strategy starts everyone at the first time, so it cannot keep "
+            f"baseline({cohort.time}). Give the "
+            "time of entry as a column."
         )
     by_time = {}
     for name in (node.options[0] for node, role in roles.items() if role.kind == "time"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,7 +19,7 @@ from counterpoise.entry import expect, public
 from counterpoise.errors import FormulaError, OptionError, check_choice, listing, suggest
 from counterpoise.formula.design import Coefficient, lay_out
 from counterpoise.formula.expression import call, column
-from counterpoise.formula.learn import is_time_only, learn
+from counterpoise.formula.learn import Categories, is_time_only, learn
 from counterpoise.formula.terms import Formula, Term, parse_formula, term_name
 from counterpoise.models.fitted import estimate
 from counterpoise.models.model import Model
@@ -117,7 +117,7 @@ def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: str 
         full = _Variant(model, model.fitted.problem, model)
         null = full.having([c for j, c in enumerate(coefficients) if j not in tested])
         name, hypothesis = ", ".join(names), f"every coefficient of {listing(names, 12)} is zero"
-    return _result(method, hypothesis, {name: _test(full, null, method)})
+    return _result(method, hypothesis, {name: _test(full, null, method)}, _blind_spot(full.base, method))
 
 
 @public
@@ -158,6 +158,7 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Test:
         dict.fromkeys(predictor(t) for t in design.formula.terms if 0 < len(predictor(t)) < len(t))
     )
     if varying:
+        _need_main_effects(model, predictor)
         full = _Variant(model, model.fitted.problem, model)
 
         def pair(chosen: Collection[Term]) -> tuple[_Variant, _Variant]:
@@ -194,8 +195,37 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Test:
             rows["all"] if len(varying) == 1 else _test(*pair([term]), method)
         )
     return replace(
-        _result(method, "the slope is the same at every time", rows, notes), name="common_slope_test"
+        _result(method, "the slope is the same at every time", rows, [*notes, *_blind_spot(model, method)]),
+        name="common_slope_test",
     )
+
+
+def _blind_spot(model: Model, method: str) -> list[str]:
+    if method not in ("wald", "robust") or not model.fitted.problem.limits:
+        return []
+    return [
+        f"This test cannot see cells with only one arm, such as {model.cells.at_limit()}. Look at "
+        "cp.positivity."
+    ]
+
+
+def _need_main_effects(model: Model, predictor: Callable[[Term], Term]) -> None:
+    """Refuse a model in which a common slope is not a special case, or would take the intercepts with it."""
+    design, shapes = model.fitted.design, model.fitted.problem.space.shapes
+    terms = set(map(frozenset, design.formula.terms))
+    for own in {
+        (c.term, c.predictor): c for c in design.coefficients if c.time_part and predictor(c.term)
+    }.values():
+        basis, part = shapes[own.predictor].basis, predictor(own.term)
+        lacks_slope = np.abs(1 - basis @ basis.sum(axis=0)).max() > 1e-8
+        categories = {factor for factor in part if isinstance(design.state(factor), Categories)}
+        lower = [frozenset(own.term) - {factor} for factor in categories]
+        if lacks_slope or not terms.issuperset(lower):
+            raise OptionError(
+                f"`{term_name(own.term)}` lacks a lower-order term, so no common slope is nested in "
+                "it. Write it "
+                "with * in place of :, and fit again."
+            )
 
 
 def _method(model: Model, method: str | None) -> str:

@@ -50,7 +50,7 @@ def odds_ratios(
     step : float
         The increase in a numeric predictor.
     relative : bool
-        Divide each ratio by that of the first row.
+        Divide each ratio by the first that the data determine.
     variance : {"model", "robust"}, optional
         By default, the model's own.
 
@@ -124,7 +124,9 @@ def odds_ratios(
 
     contrasts, names = rows_to - rows_from, [case[0][0] for case in cases] * len(shown)
     if relative:
-        contrasts = contrasts - contrasts[[names.index(name) for name in names]]
+        known = model.estimates(names, contrasts, variance, ratio=True)["estimate"].is_not_null()
+        first = {name: i for i, name in reversed(list(enumerate(names))) if known[i]}
+        contrasts = contrasts - contrasts[[first.get(name, names.index(name)) for name in names]]
     table = model.estimates(names, contrasts, variance, ratio=True).with_columns(
         pl.Series(name, values, nan_to_null=True)
         for name, values in (
@@ -148,7 +150,7 @@ def odds_ratios(
     if table["estimate"].null_count():
         notes.append("A ratio is blank where the predictor does not vary, or where a cell has only one arm.")
     what = node.text if own.is_category else f"{node.text} + {step:g}"
-    heading = f"Odds ratios for {what}{', relative to the first row' if relative else ''}"
+    heading = f"Odds ratios for {what}{', relative to the first' if relative else ''}"
     columns = table.columns[: len(keys) + bool(times.name)]
     return OddsRatios(
         heading, table, columns[0] if times.name else None, columns[bool(times.name) :], tuple(notes)

@@ -12,6 +12,8 @@ from counterpoise.data.partition import Partition
 from counterpoise.models.fitted import Fitted, Resample
 from counterpoise.result import Array
 
+_LEAST = 1e-300
+
 
 @dataclass(frozen=True, eq=False)
 class Factor:
@@ -62,19 +64,20 @@ class Tilted(Factor):
     def _tilt(self, shares: Array) -> tuple[Array, Array]:
         """The tilt, and how much each arm's log probability counts in its log."""
         if self.estimand == "ATO":
-            inverses = 1 / np.maximum(shares, 1e-300)
-            return np.where(shares.min(axis=0) > 0, 1 / inverses.sum(axis=0), 0), inverses / inverses.sum(
-                axis=0
-            )
+            inverses = 1 / np.maximum(shares, _LEAST)
+            return 1 / inverses.sum(axis=0), inverses / inverses.sum(axis=0)
         arm = np.argmin(shares, axis=0) if self.estimand == "ATM" else self.focal
         chosen = np.arange(len(shares))[:, None] == arm
         return (shares * chosen).sum(axis=0), chosen
 
     def log(self, part: Partition) -> Array:
-        shares, observed = self.fitted.shares(part), self.fitted.observed(part).astype(int)
-        return np.asarray(
-            np.log(self._tilt(shares)[0] / np.take_along_axis(shares, observed[None], axis=0)[0])
+        # A score of exactly 0 is taken as tiny, so that it cancels where it stands above and below.
+        shares, observed = (
+            np.maximum(self.fitted.shares(part), _LEAST),
+            self.fitted.observed(part).astype(int),
         )
+        logs = np.log(self._tilt(shares)[0] / np.take_along_axis(shares, observed[None], axis=0)[0])
+        return np.asarray(np.where(np.abs(logs) > -np.log(_LEAST) / 2, np.copysign(np.inf, logs), logs))
 
     def slope(self, part: Partition) -> Array:
         shares = self.fitted.shares(part)

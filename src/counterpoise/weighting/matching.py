@@ -89,16 +89,15 @@ def match(
         rows, scope = fitted.sample.rows(part), fitted.sample.scope(part)
         keys = [as_numbers(scope.value(column(name)))[rows.index] for name in names]
         own = part.layout.source_rows[rows.index]
-        # Ties are broken by id where there is one, so that the order of the rows does not matter.
+        # Ties go by a hash of the id or row, since a file may be sorted by its outcome.
         return (
             own,
-            hash_ids(part.layout.ids)[rows.person] if by_id else own,
+            hash_ids(part.layout.ids)[rows.person],
             fitted.eta(part)[0],
             fitted.observed(part),
             *keys,
         )
 
-    by_id = cohort.id is not None
     rows, ties, eta, arm, *keys = map(np.concatenate, zip(*cohort.map(scores), strict=True))
     eta = np.round(eta, 11) * (1 if estimand == "ATT" else -1)  # rounding must not split tied scores
     stratum = np.zeros(len(rows), dtype=int)

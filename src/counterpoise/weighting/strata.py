@@ -53,7 +53,11 @@ def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
     def target_scores(part: Partition) -> list[Array]:
         return [fitted.shares(part)[1][fitted.observed(part) == focal if focal is not None else slice(None)]]
 
-    cuts = quantiles(model.cohort, target_scores, np.arange(1, n) / n)[0]
+    ends = quantiles(model.cohort, target_scores, np.arange(n) / n)[0]
+    # A score so common that it spans a whole class gets a class of its own.
+    tied = ends[1:][np.diff(ends) <= 1e-11 * ends[1:]]
+    cuts = np.unique([*ends[1:], *tied * (1 + 1e-10)])
+    n = len(cuts) + 1
 
     def cells(part: Partition) -> Array:
         # A score that equals a cut, to rounding, belongs above it.
@@ -76,7 +80,7 @@ def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
     name = f"Subclassification weights for `{fitted.response.node.text}` ({estimand})"
     note = (
         f"{count(np.count_nonzero(target), 'class', 'classes')}, cut at scores "
-        f"{listing((f'{cut:.4g}' for cut in np.unique(cuts)), 10)}."
+        f"{listing(dict.fromkeys(f'{cut:.4g}' for cut in cuts), 10)}."
     )
     result = from_recipe(
         Source(model, TREATMENT), Fixed(weights, "subclassification"), name, "subclassification"
