@@ -208,7 +208,7 @@ def one_smooth(seed):
 
 def smooth():
     table("Weights", "Slope error (RMSE)", "Bias", "Coverage")
-    runs = repeat(one_smooth, 500)
+    runs = repeat(one_smooth, 2000)
     for i, name in enumerate(("`smooth`", "Free slopes", "Common slopes", "True weights")):
         line(name, f"{runs[:, i, 0].mean():.3f}", *performance(runs[:, i, 1:]))
 

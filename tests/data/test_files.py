@@ -156,6 +156,8 @@ def test_a_value_label_names_the_treatment(tmp_path):
 
 @pytest.mark.parametrize("kind", ["csv", "xlsx"])
 def test_a_covariate_of_dates_is_a_trend(tmp_path, kind):
-    table = people(300).with_columns(entry=pl.date(2020, pl.int_range(pl.len()) % 12 + 1, 1))
+    table = people(300).with_columns(
+        entry=pl.date(2020, pl.int_range(pl.len()) % 12 + 1, pl.int_range(pl.len()) % 7 + 1)
+    )
     (table.write_csv if kind == "csv" else table.write_excel)(path := tmp_path / f"people.{kind}")
     same_tables(cp.fit("a ~ x + entry", path), cp.fit("a ~ x + entry", table))

@@ -94,7 +94,10 @@ def _folder_keys(paths: Sequence[Path], root: Path) -> pl.DataFrame:
             texts.cast(pl.Float64, strict=False),
             texts.str.to_date("%Y-%m-%d", strict=False),
         )
-        columns.append(next((own for own in readings if own.cast(pl.String).equals(texts)), texts))
+        padded = texts.str.contains(r"^0\d").any()  # as codes are
+        columns.append(
+            next((own for own in readings if own.null_count() == texts.null_count() and not padded), texts)
+        )
     return pl.DataFrame(columns)
 
 

@@ -28,6 +28,7 @@ class SheetSource(Source):
     """Cells of text under a header. A column's type is settled from all its cells when it is used."""
 
     in_memory = False
+    most_date_labels = 50  # in a text file, a few dates may well be the names of waves or batches
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class SheetSource(Source):
             dates = cells.str.to_date("%Y-%m-%d", strict=False)
             # Otherwise labels; a stray one among numbers is reported where the column is used.
             is_date = dates.null_count() == cells.null_count() and (cells.str.len_bytes() == 10).all()
-            return dates if is_date else cells
+            return dates if is_date and dates.n_unique() > self.most_date_labels else cells
         whole = (numbers == numbers.round()).all() and (numbers.abs() < 2**53).all()
         return numbers.cast(pl.Int64) if whole else numbers
 
@@ -254,6 +255,7 @@ def read_excel(
         for texts, numbers in zip(whole, exact, strict=True)
     )
     source = SheetSource(path, [cell or "" for cell in whole.row(row)], cells.slice(row + 1), text, decimal)
+    source.most_date_labels = 0
     source.notes = (
         f"Read {count(source.n_rows, 'row')} from {path.name}: sheet {name!r}, header on row {row + 1}.",
     )

@@ -122,7 +122,11 @@ def hash_ids(ids: pl.Series) -> Array:
         values.dtype.kind == "f" and (values == np.round(values)).all()
     )
     if values.dtype.kind == "f" and not whole_numbers:
-        return np.where(values == np.round(values), mix(values.astype(np.int64)), ids.hash(0).to_numpy())
+        return np.where(
+            values == np.round(values),
+            mix(np.nan_to_num(values, posinf=0, neginf=0).astype(np.int64)),
+            ids.hash(0).to_numpy(),
+        )
     return mix(values.astype(np.int64)) if whole_numbers else ids.hash(0).to_numpy()
 
 

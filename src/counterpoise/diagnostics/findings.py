@@ -182,12 +182,20 @@ def _size(weights: Weights, model: Model) -> Iterator[Finding]:
                 'weights may be erratic. Use fewer terms, method="smooth" or method="firth".',
             )
     weighed_for = any(source.model.fitted.response.node.op == "dropout" for source in weights.sources)
-    if model.census.cut_rows and not fitted.sample.exclusions and not weighed_for:
+    cut = model.census.cut_people * (not fitted.sample.exclusions)
+    if cut and weighed_for:  # dropout() covers everyone but those who have no row left
+        cut = weights.cohort.find(lambda part: part.is_first() & ~fitted.sample.kept(part))[0]
+    if cut:
         yield Finding(
             "warning",
             "missing",
-            f"Missing values or gaps cut short {count(model.census.cut_people, 'history', 'histories')}. "
-            "Unless that happened at random, weigh for it with a model of the loss.",
+            f"Missing values or gaps cut short {count(cut, 'history', 'histories')}"
+            + (
+                " at the first row, where no model of loss can weigh for it. That must have "
+                "happened at random."
+                if weighed_for
+                else ". Unless that happened at random, weigh for it with a model of the loss."
+            ),
         )
 
 

@@ -64,7 +64,31 @@ def judged_weights(
             )
         return weighing.scaled(part, logs + part.spread(rows, own))[rows.index]
 
-    return lambda part: part.remember(judged, "values", lambda: judged(part))
+    is_given = stage == TREATMENT and weighting == "decision" and not source.by_score
+    final = (
+        _without_numerator(weights, source, judged)
+        if is_given and not source.model.one_decision and fitted.response.arms
+        else judged
+    )
+    return lambda part: part.remember(final, "values", lambda: final(part))
+
+
+def _without_numerator(
+    weights: Weights, source: Source, given: Callable[[Partition], Array]
+) -> Callable[[Partition], Array]:
+    """Weights made elsewhere, over the usual numerator: each arm's share by time and previous treatment."""
+    fitted, n_arms = source.model.fitted, len(source.model.fitted.response.arms)
+
+    def cells(part: Partition) -> Array:
+        rows = fitted.sample.rows(part)
+        before = np.nan_to_num(part.lag(fitted.response.everywhere(fitted.sample.scope(part))))[rows.index]
+        return np.asarray(((rows.time * n_arms + before) * n_arms + fitted.observed(part)).astype(int))
+
+    totals = weights.cohort.total(
+        lambda part: np.bincount(cells(part), given(part), len(part.times) * n_arms**2)
+    ).reshape(-1, n_arms)
+    shares = (totals / np.maximum(totals.sum(axis=1, keepdims=True), 1e-300)).ravel()
+    return lambda part: given(part) / np.maximum(shares[cells(part)], 1e-300)
 
 
 def _marginal_dose(source: Source) -> Array:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from counterpoise.data.partition import Partition
 from counterpoise.diagnostics.calibration import judge, stratify
 from counterpoise.diagnostics.covariates import Covariates, covariates_of
-from counterpoise.diagnostics.imbalance import FALSE_ALARM, LARGE, Imbalance
+from counterpoise.diagnostics.imbalance import FALSE_ALARM, LARGE, Imbalance, critical_value
 from counterpoise.diagnostics.measure import Measured, measure
 from counterpoise.diagnostics.moments import BASE
 from counterpoise.diagnostics.screen import Candidate, screen
@@ -61,6 +62,40 @@ def misfit(weights: Weights, source: Source) -> Iterator[Finding]:
             "note", "balance", ("There are too many covariates and times to check their products too.")
         )
     yield from _unstable(source.model, measured)
+    if source.model.family == "gaussian" and source.by_score:
+        yield from _uneven_spread(weights, covariates)
+
+
+def _uneven_spread(weights: Weights, covariates: Covariates) -> Iterator[Finding]:
+    """A covariate that is correlated with the size of a dose's residual."""
+    fitted = covariates.fitted
+
+    def products(part: Partition) -> Array:
+        size, sums = (
+            np.abs(fitted.observed(part) - fitted.eta(part)[0]),
+            np.zeros((6, len(covariates.columns))),
+        )
+        for _, rows, x in covariates.blocks(part):
+            own = np.broadcast_to(size[rows], x.shape)
+            sums += np.sum([np.ones_like(x), x, own, x**2, own**2, x * own], axis=-1)
+        return sums
+
+    n, *sums = weights.cohort.total(products)
+    x, size, xx, sizes, both = np.array(sums) / n
+    with np.errstate(all="ignore"):
+        correlation = np.nan_to_num(
+            np.abs(both - x * size) / np.sqrt((xx - x**2) * (sizes - size**2)), posinf=0
+        )
+    worst = int(np.argmax(correlation))
+    if correlation[worst] > max(LARGE, critical_value(len(n)) / n[0] ** 0.5):
+        yield Finding(
+            "warning",
+            "calibration",
+            f"The dose's spread depends on {code(covariates.columns[worst].name)}, and the model takes it "
+            "as constant, "
+            "so a curved dose-response would be biased. Transform the dose, or group it and use "
+            'family="multinomial".',
+        )
 
 
 def _where(model: Model, own: Imbalance, chosen: Array) -> str:

@@ -19,7 +19,7 @@ from counterpoise.formula.terms import Formula
 from counterpoise.models.checks import labelled_numbers
 from counterpoise.models.variables import Role, find_roles
 from counterpoise.result import Array
-from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT
+from counterpoise.weighting.recipes import LOSS_AFTER, LOSS_BEFORE, TREATMENT
 from counterpoise.weighting.weights import Source, Weights
 
 
@@ -97,6 +97,14 @@ def _check_rows_not_at_risk(weights: Weights, roles: Mapping[Node, Role]) -> lis
 
     idle, changed, courses = cohort.total(survey)
     kinds = find_roles(cohort, sample, condition.atoms, response.node)
+    for node in (node for node, role in kinds.items() if role.has_start and not model.one_decision):
+        if not any(same_at_baseline(cohort, sample, node, own) for own in baselines):
+            raise DesignError(
+                f"By `{node.text}`, some people were treated before their first row, and no weight "
+                "makes them like "
+                f"the others. Restrict the study to new users, or add baseline({node.source}) to the "
+                "outcome model."
+            )
     covariates = (
         []
         if model.one_decision
@@ -156,6 +164,9 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
         # A change score may hold a covariate, as long as it holds something later too.
         roles = find_roles(cohort, sample, [column(own) for own in outcome.current_columns], None)
         varying = {node.options[0] for node, role in roles.items() if role.kind == "varying"}
+        varying |= (
+            outcome.current_columns - used - cohort.store.complete
+        )  # it may be recorded only at the end
         if (varying or outcome.current_columns) <= used and cohort.find(
             lambda part: fitted.sample.uses(part) & sample.uses(part)
         )[0]:
@@ -163,6 +174,20 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
                 f"The outcome `{outcome.text}` is in the model of `{name}` on the same row, but comes "
                 f"after it. Use lag({quote(min(used & outcome.current_columns))}) there"
                 + ("." if source.stage == TREATMENT else ', or when="after_outcome".')
+            )
+    condition = fitted.sample.condition
+    if source.stage == LOSS_BEFORE and condition and condition.current_columns & outcome.current_columns:
+
+        def events(part: Partition) -> Array:
+            return np.asarray(
+                fitted.sample.uses(part) & sample.uses(part) & (sample.scope(part).number(outcome) != 0)
+            )
+
+        if not cohort.find(events)[0]:
+            raise DesignError(
+                f"The model of `{name}` leaves out rows by their `{outcome.text}`, but the loss "
+                "comes before the "
+                'outcome. Take that out of at_risk, or pass when="after_outcome".'
             )
     if not source.timing_stated:
 

@@ -6,54 +6,81 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.values import as_numbers
 from counterpoise.errors import DesignError
 from counterpoise.formula.expression import Node
+from counterpoise.models.fitted import Fitted
 from counterpoise.result import Array
 from counterpoise.weighting.weights import Weights
 
 _BEYOND_CHANCE = 12  # minus the log of a probability
-_SMOOTH = 0.02  # the share of a variance that is left between neighbouring doses
+_EXPLAINED = 0.97  # the share of a variance that a quartic in the dose explains
+_ENOUGH_ROWS = 50
 
 
 def refuse_ready_made(weights: Weights, nodes: Sequence[Node]) -> None:
     """Refuse a column such as `a * x` or `dose ** 2` that passes for a baseline covariate."""
-    model, fitted = weights.model, weights.model.fitted
+    cohort, fitted = weights.cohort, weights.model.fitted
     treatment, confounders = fitted.response.node, fitted.design.formula.atoms
     nodes = [node for node in nodes if node.op == "column" and node.options[0] not in treatment.columns]
-
-    def computed(part: Partition) -> list[str]:
-        scope, index, a = fitted.sample.scope(part), fitted.sample.rows(part).index, fitted.observed(part)
-        columns = {node: as_numbers(scope.value(node))[index] for node in nodes}
-        return [
-            node.text
-            for node, x in columns.items()
-            if node not in confounders
-            and (
-                _only_when_treated(x, a) if fitted.response.arms else _from_dose(x, a, list(columns.values()))
+    for node in (node for node in nodes if node not in confounders and weights.model.one_decision):
+        if (
+            _only_when_treated(cohort, fitted, node)
+            if fitted.response.arms
+            else _from_dose(cohort, fitted, node, nodes)
+        ):
+            raise DesignError(
+                f"`{node.text}` looks computed from `{treatment.text}`, and cannot be recomputed when that "
+                "is changed. "
+                f"Write it in the formula, as in {treatment.source} * x or I({treatment.source} ** 2)."
             )
-        ]
-
-    largest = int(np.argmax(model.census.by_partition))
-    for name in weights.cohort.total(computed, range(largest, largest + 1)) if model.one_decision else ():
-        raise DesignError(
-            f"`{name}` looks computed from `{treatment.text}`, and cannot be recomputed when that "
-            "is changed. "
-            f"Write it in the formula, as in {treatment.source} * x or I({treatment.source} ** 2)."
-        )
 
 
-def _only_when_treated(x: Array, arm: Array) -> bool:
+def _values(fitted: Fitted, node: Node, part: Partition) -> Array:
+    return np.asarray(as_numbers(fitted.sample.scope(part).value(node))[fitted.sample.rows(part).index])
+
+
+def _only_when_treated(cohort: Cohort, fitted: Fitted, node: Node) -> bool:
     """Whether the first arm has one value, which too many others lack for that to be chance."""
-    first = x[(arm == 0) & np.isfinite(x)]
-    if not len(first) or np.ptp(first):
+
+    def in_first_arm(part: Partition) -> set[float]:
+        x = _values(fitted, node, part)
+        x = x[(fitted.observed(part) == 0) & np.isfinite(x)]
+        return {x.min(), x.max()} if len(x) else set()
+
+    if len(seen := cohort.total(in_first_arm)) != 1:
         return False
-    return bool(np.count_nonzero(np.abs(x - first[0]) > 0) * -np.log(np.mean(arm != 0)) > _BEYOND_CHANCE)
+    (value,) = seen
+
+    def sizes(part: Partition) -> Array:
+        arm = fitted.observed(part)
+        return np.array([np.sum(np.abs(_values(fitted, node, part) - value) > 0), np.sum(arm != 0), len(arm)])
+
+    differing, treated, n = cohort.total(sizes)
+    return bool(differing * np.log(n / treated) > _BEYOND_CHANCE)
 
 
-def _from_dose(x: Array, dose: Array, others: Sequence[Array]) -> bool:
+def _from_dose(cohort: Cohort, fitted: Fitted, node: Node, others: Sequence[Node]) -> bool:
     """Whether a column is a smooth function of the dose, or its product with another column."""
-    steps = np.diff(x[np.argsort(dose)])
-    is_smooth = np.nanmean(steps**2) < _SMOOTH * 2 * np.nanvar(x)
-    return bool(is_smooth or any(np.allclose(x, dose * other, 1e-4) for other in others if other is not x))
+
+    def totals(part: Partition) -> Array:
+        x = _values(fitted, node, part)
+        return np.array([np.isfinite(x).sum(), np.nansum(x), fitted.observed(part) @ np.isfinite(x)])
+
+    n, *sums = cohort.total(totals)
+    centre, usual_dose = np.array(sums) / max(n, 1)
+
+    def products(part: Partition) -> tuple[Array, Array]:
+        x, dose = _values(fitted, node, part), fitted.observed(part)
+        misses = [np.sum(np.abs(x - dose * _values(fitted, own, part)) > 1e-4 * np.abs(x)) for own in others]
+        powers = np.vander((dose - usual_dose) / fitted.dispersion**0.5, 5)
+        columns = np.column_stack([powers, x - centre])[np.isfinite(x)]
+        return columns.T @ columns, np.array(misses)
+
+    gram, misses = cohort.total(products)
+    explained = gram[-1, :-1] @ np.linalg.lstsq(gram[:-1, :-1], gram[-1, :-1])[0]
+    return bool(
+        n >= _ENOUGH_ROWS and gram[-1, -1] > 0 and (explained > _EXPLAINED * gram[-1, -1] or not misses.all())
+    )

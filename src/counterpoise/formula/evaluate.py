@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import reduce
 from typing import Any
@@ -141,7 +141,8 @@ class Scope:
             mean, spread = self.context.states[node]
             return np.asarray((self.number(args[0]) - mean) / (spread if op == "scale" else 1))
         if op == "missing":
-            return is_missing(self._compute(args[0])).astype(float)
+            unfilled = replace(self, context=replace(self.context, fills={}))
+            return is_missing(unfilled.value(args[0])).astype(float)
         if op in BASES:
             raise FormulaError(f"`{node.text}` gives several columns, so it can only stand as a factor.")
         return self._history(node)
@@ -208,7 +209,8 @@ class Scope:
             positions = {level: i for i, level in enumerate(dict.fromkeys(left.levels + right.levels))}
             a, b = (side.recode([positions[level] for level in side.levels]) for side in (left, right))
         else:
-            if node.op not in ("==", "!=") and any(map(self.context.coding, node.args)):
+            labels = [pair for arg in node.args for pair in self.context.coding(arg).items()]
+            if node.op not in ("==", "!=") and any(label_number(label) != code for label, code in labels):
                 raise FormulaError(
                     f"In `{node.text}`, compare the treatment with one of its values, using == or !=."
                 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
@@ -52,13 +54,18 @@ def labelled_numbers(cohort: Cohort, formula: Formula) -> list[str]:
     notes = []
     for factor in (factor for factor in formula.factors if factor.op == "column"):
         labels = cohort.source.value_labels.get(cohort.source.find(factor.options[0]), {})
-        if len(labels) > 2 and factor.options[0] not in cohort.store.levels:
+        is_number = labels and factor.options[0] not in cohort.store.levels
+        if is_number and len(cohort.total(partial(_codes_seen, factor.options[0], set(labels)))) > 2:
             codes = listing((f"{show(code)} = {label}" for code, label in labels.items()), 4)
             notes.append(
                 f"`{factor.text}` has value labels ({codes}), but enters as one straight line. Write "
                 f"C({factor.source}) if it is a category, or I({factor.source}) if it is a number."
             )
     return notes
+
+
+def _codes_seen(name: str, codes: set[float], part: Partition) -> set[float]:
+    return codes & set(np.unique(as_numbers(part.column(name))).tolist())
 
 
 def check_response(
@@ -162,7 +169,7 @@ def check_precision(cohort: Cohort, problem: Problem, partition: int) -> None:
 
     def far_from_zero(part: Partition) -> list[str]:
         columns = {node.source: as_numbers(sample.scope(part).value(node)) for node in inner}
-        return sorted(name for name, x in columns.items() if 0 < np.nanstd(x) < 1e-5 * abs(np.nanmean(x)))
+        return sorted(name for name, x in columns.items() if 1e-12 < np.nanstd(x) / abs(np.nanmean(x)) < 1e-5)
 
     for name in cohort.total(far_from_zero, range(partition, partition + 1)) if inner else ():
         raise DataError(

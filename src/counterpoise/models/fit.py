@@ -54,7 +54,7 @@ def fit(
         Such as ``"a ~ C(t) * (l + lag(a)) + age * sex"``.
     data : table, path, DataFile or Model
         A pandas, Polars or Arrow table, a LazyFrame, a file, or a folder or glob of Parquet files. An
-        earlier model stands for its data, id and time, which are then not read again. Its treatment keeps
+        earlier model stands for its data, id, time and sampling weights. Its treatment keeps
         its coding, and ``dropout()`` counts the histories that it cut short.
     id, time : str, optional
         The columns that identify the person and the visit, for data with several rows per person.
@@ -141,7 +141,8 @@ def prepare(
     check_choice("gaps", gaps, ("error", "censor"))
     _check_method(family, method, treated, absorbing)
     expect(sampling_weights, (str, type(None)), "the name of a column for sampling_weights=")
-    sampling = None if sampling_weights is None else column(sampling_weights)
+    inherited_sampling = data.sampling if isinstance(data, Model) else None
+    sampling = inherited_sampling if sampling_weights is None else column(sampling_weights)
     variance = check_variance(variance or ("robust" if sampling else "model"), sampling)
     earlier = data.fitted.sample if isinstance(data, Model) else None
     if earlier:

@@ -217,10 +217,12 @@ def _need_main_effects(model: Model, predictor: Callable[[Term], Term]) -> None:
         (c.term, c.predictor): c for c in design.coefficients if c.time_part and predictor(c.term)
     }.values():
         basis, part = shapes[own.predictor].basis, predictor(own.term)
-        lacks_slope = np.abs(1 - basis @ basis.sum(axis=0)).max() > 1e-8
+        has_slope = frozenset(part) in terms or np.abs(1 - basis @ basis.sum(axis=0)).max() < 1e-8
         categories = {factor for factor in part if isinstance(design.state(factor), Categories)}
-        lower = [frozenset(own.term) - {factor} for factor in categories]
-        if lacks_slope or not terms.issuperset(lower):
+        in_intercepts = len(part) == 1 and not design.predictors[0] and shapes[0].spans(shapes[own.predictor])
+        if not (
+            has_slope and (in_intercepts or terms.issuperset(frozenset(own.term) - {c} for c in categories))
+        ):
             raise OptionError(
                 f"`{term_name(own.term)}` lacks a lower-order term, so no common slope is nested in "
                 "it. Write it "

@@ -171,6 +171,10 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
         notes.append(
             f"Balance counts a missing {listing(dict.fromkeys(filled))} as its median or first level."
         )
+    if any(len(weights.sources) > 1 for weights in each):
+        notes.append(
+            "Only the first model of each product is judged. Compare censoring weights on their own."
+        )
     if len({weights.estimand for weights in each}) > 1:
         notes.append("The estimands differ, so these weights answer different questions.")
     notes.append(

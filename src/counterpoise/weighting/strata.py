@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -54,27 +55,30 @@ def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
         return [fitted.shares(part)[1][fitted.observed(part) == focal if focal is not None else slice(None)]]
 
     ends = quantiles(model.cohort, target_scores, np.arange(n) / n)[0]
-    # A score so common that it spans a whole class gets a class of its own.
-    tied = ends[1:][np.diff(ends) <= 1e-11 * ends[1:]]
-    cuts = np.unique([*ends[1:], *tied * (1 + 1e-10)])
-    n = len(cuts) + 1
 
-    def cells(part: Partition) -> Array:
+    def cells(cuts: Array, part: Partition) -> Array:
         # A score that equals a cut, to rounding, belongs above it.
         classes = np.searchsorted(cuts * (1 - 1e-11), fitted.shares(part)[1], side="right")
         return np.asarray(2 * classes + fitted.observed(part).astype(int))
 
-    sizes = model.cohort.total(lambda part: np.bincount(cells(part), minlength=2 * n)).reshape(n, 2)
-    target = sizes.sum(axis=1) if focal is None else sizes[:, focal]
-    if (lacking := np.flatnonzero((target > 0) & (sizes.min(axis=1) == 0))).size:
+    def counts(cuts: Array, part: Partition) -> Array:
+        return np.bincount(cells(cuts, part), minlength=2 * len(cuts) + 2).reshape(-1, 2)
+
+    # A score so common that it spans a whole class gets a class of its own, if the rest have both arms.
+    tied = ends[1:][np.diff(ends) <= 1e-11 * ends[1:]]
+    for cuts in (np.unique([*ends[1:], *tied * (1 + 1e-10)]), *[ends[1:]] * (0 < len(tied) < n - 1)):
+        sizes = model.cohort.total(partial(counts, cuts))
+        target = sizes.sum(axis=1) if focal is None else sizes[:, focal]
+        if not (lacking := np.flatnonzero((target > 0) & (sizes.min(axis=1) == 0))).size:
+            break
+    else:
         raise DesignError(
-            f"Only one arm occurs in class {listing(lacking + 1)} of {n}. Use fewer classes, or cp.trim "
-            "first."
+            f"Only one arm occurs in class {listing(lacking + 1)}. Use fewer classes, or cp.trim first."
         )
     table = target[:, None] / np.maximum(sizes, 1) * sizes.sum(axis=0) / target.sum()
 
     def weights(part: Partition) -> Array:
-        by_person = part.sum_by_person(fitted.sample.rows(part), table.ravel()[cells(part)])
+        by_person = part.sum_by_person(fitted.sample.rows(part), table.ravel()[cells(cuts, part)])
         return np.asarray(by_person[part.rows.person] * fitted.sample.kept(part))
 
     name = f"Subclassification weights for `{fitted.response.node.text}` ({estimand})"

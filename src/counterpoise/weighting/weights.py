@@ -13,7 +13,7 @@ import polars as pl
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.entry import public
-from counterpoise.errors import DataError, DesignError, OptionError, count
+from counterpoise.errors import DataError, DesignError, OptionError, count, warn
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.model import Model
 from counterpoise.result import Array, Result, Table
@@ -165,6 +165,15 @@ class Weights(Result):
         samplings = {weights.weighing.sampling for weights in (self, other)} - {None}
         if len(samplings) > 1:
             raise OptionError("The models have different sampling weights. Give both the same column.")
+        cautions = [
+            f"The model of `{source.model.fitted.response.node.text}` was fitted without the sampling "
+            "weights, which "
+            "biases the estimate if sampling depends on that. Give it sampling_weights= too."
+            for source in (*first.sources, *second.sources)
+            if samplings and source.model.sampling is None and source.model.fitted.given is None
+        ]
+        for caution in cautions:
+            warn(caution)
         cohort = first.cohort.joined(second.cohort)
         for a in first.sources:
             for b in second.sources:
@@ -176,7 +185,7 @@ class Weights(Result):
             weighing=Weighing(recipe, first.weighing.sample, next(iter(samplings), None)),
             sources=first.sources + second.sources,
             method=f"{first.method} × {second.method[0].lower()}{second.method[1:]}",
-            remarks=first.remarks + second.remarks,
+            remarks=tuple(dict.fromkeys([*first.remarks, *second.remarks, *cautions])),
             unstackable=first.unstackable or second.unstackable,
             truncations=first.truncations + second.truncations,
         ).checked()
@@ -227,7 +236,17 @@ def _check_causes(cohort: Cohort, earlier: Source, later: Source) -> None:
 
         return cohort.find(rows)
 
+    def looks_at(model: Fitted, other: Fitted) -> bool:
+        condition = model.sample.condition
+        return bool(condition and condition.current_columns & other.response.node.current_columns)
+
     n, example = informs(a, b)
+    if not n and looks_at(a, b) and looks_at(b, a) and not informs(b, a)[0]:
+        raise DesignError(
+            f"The models of `{a.response.node.text}` and `{b.response.node.text}` each leave out those "
+            "lost to the "
+            "other, so together they misstate the chance of staying. Fit the first on all its rows."
+        )
     if n and (earlier.stage < later.stage == LOSS_AFTER or informs(b, a)[0]):
         raise DesignError(
             f"{count(n, 'row')} lost to `{a.response.node.text}`, for example {example}, cannot also be "
