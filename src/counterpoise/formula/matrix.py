@@ -11,6 +11,7 @@ from counterpoise.data.partition import Rows
 from counterpoise.result import Array
 
 BLOCK_ROWS = 8192
+_SMALL_RESULT = 500
 _BLOCK_CELLS = 450_000  # small enough for the processor's cache, large enough that threads seldom wait
 
 
@@ -37,7 +38,7 @@ class Block(NamedTuple):
         if self.sparse is None and scale is not None and len(self.dense) < len(values):
             return np.asarray(values @ (self.dense * scale).T)
         values = values if scale is None else values * scale
-        sums: Array = values @ self.dense.T
+        sums = _row_products(values, self.dense)
         return sums if self.sparse is None else np.concatenate([sums, values @ self.sparse], axis=-1)
 
     def gram(self, weights: Array) -> Array:
@@ -61,6 +62,18 @@ class Block(NamedTuple):
         n = int(np.ceil(share * self.dense.shape[1]))
         rows = slice(self.rows.start, self.rows.start + n)
         return Block(self.time, rows, self.dense[:, :n], None if self.sparse is None else self.sparse[:n])
+
+
+def _row_products(values: Array, dense: Array) -> Array:
+    """`values @ dense.T`. NumPy blocks other threads for a small result, so it is made in pieces."""
+    n = dense.shape[1]
+    if n < BLOCK_ROWS or values.ndim != 2 or len(values) * len(dense) > _SMALL_RESULT:
+        return np.asarray(values @ dense.T)
+    pieces = _SMALL_RESULT // max(len(values) * len(dense), 1) + 1
+    length = n // pieces
+    left, right = (own[:, : pieces * length].reshape(len(own), pieces, length) for own in (values, dense))
+    sums = (left.transpose(1, 0, 2) @ right.transpose(1, 2, 0)).sum(axis=0)
+    return np.asarray(sums + values[:, pieces * length :] @ dense[:, pieces * length :].T)
 
 
 class Matrix:
