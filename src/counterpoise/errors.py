@@ -54,6 +54,8 @@ def suggest(word: object, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(word).casefold()[:100], spellings, n=1)
     if near:
         return f"Did you mean `{spellings[near[0]]}`?"
+    if not spellings:
+        return "There is nothing to choose from."
     return f"Choose from {listing((f'`{name}`' for name in spellings.values()), most=15)}."
 
 

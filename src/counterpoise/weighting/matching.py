@@ -18,7 +18,7 @@ from counterpoise.formula.sample import refuse_missing, take_census
 from counterpoise.models.model import Model
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import TREATMENT, Fixed
-from counterpoise.weighting.weigh import from_recipe, need_one_decision, need_response
+from counterpoise.weighting.weigh import ESTIMANDS, from_recipe, need_one_decision, need_response
 from counterpoise.weighting.weights import MatchedSets, Source, Weights
 
 
@@ -67,7 +67,7 @@ def match(
     """
     need_plain_score(model, "Matching")
     check_number("ratio", ratio, 1, 100, whole=True)
-    check_choice("estimand", estimand, ("ATT", "ATC"))
+    need_estimand(estimand, ("ATT", "ATC"), "Matching")
     check_choice(
         "distance",
         distance := distance or ("probability" if caliper is None else "logit"),
@@ -147,6 +147,13 @@ def match(
     return dataclasses.replace(
         result, estimand=estimand, remarks=tuple(remarks), matched=MatchedSets(*(m[order] for m in members))
     )
+
+
+def need_estimand(estimand: str, offered: Sequence[str], what: str) -> None:
+    """Refuse an estimand that a design does not have."""
+    check_choice("estimand", estimand, ESTIMANDS)
+    if estimand not in offered:
+        raise OptionError(f"{what} has no {estimand}. Choose from {', '.join(offered)}, or use cp.weigh.")
 
 
 def need_plain_score(model: Model, what: str) -> None:

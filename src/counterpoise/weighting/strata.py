@@ -10,13 +10,13 @@ import numpy as np
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
 from counterpoise.entry import check_number, public
-from counterpoise.errors import DesignError, check_choice, count, listing
+from counterpoise.errors import DesignError, count, listing
 from counterpoise.formula.sample import take_census
 from counterpoise.models.checks import check_response
 from counterpoise.models.fit import refit
 from counterpoise.models.model import Model
 from counterpoise.result import Array
-from counterpoise.weighting.matching import need_plain_score
+from counterpoise.weighting.matching import need_estimand, need_plain_score
 from counterpoise.weighting.recipes import TREATMENT, Fixed
 from counterpoise.weighting.truncation import check_range
 from counterpoise.weighting.weigh import focal_arm, from_recipe, need_one_decision, need_response
@@ -48,7 +48,7 @@ def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
     """
     need_plain_score(model, "Subclassification")
     check_number("n", n, 2, 10_000, whole=True)
-    check_choice("estimand", estimand, ("ATE", "ATT", "ATC"))
+    need_estimand(estimand, ("ATE", "ATT", "ATC"), "Subclassification")
     fitted, focal = model.fitted, focal_arm(model, estimand)
 
     def target_scores(part: Partition) -> list[Array]:
