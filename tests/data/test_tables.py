@@ -255,6 +255,14 @@ def test_a_product_with_such_a_history_is_refused_until_it_is_centred():
     )
 
 
+def test_a_product_with_nearly_a_function_of_time_is_right_or_refused():
+    visits, formula = cp.simulate(800, times=4, noise=1, seed=2), "a ~ C(t) * l + x1 * l"
+    near, far = (visits.with_columns(pl.col("x1") + shift * pl.col("t")) for shift in (1e4, 1e6))
+    close(cp.fit(formula, near, **PANEL).predict(), cp.fit(formula, visits, **PANEL).predict())
+    with pytest.raises(cp.CounterpoiseError, match="function of time"):
+        cp.fit(formula, far, **PANEL)
+
+
 def test_arrow_types_keep_their_meaning():
     import pyarrow as pa
 

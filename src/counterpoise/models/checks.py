@@ -157,7 +157,7 @@ def check_lags(cohort: Cohort, problem: Problem, treatment: Node | None) -> None
 
 
 def check_precision(cohort: Cohort, problem: Problem, partition: int) -> None:
-    """Refuse a product with the history of a huge, nearly constant number. It could pass for aliased."""
+    """Refuse a product with a huge number that hardly varies within a time. It could pass for aliased."""
     sample = problem.design.sample
     inner = {
         node.args[0]
@@ -176,6 +176,19 @@ def check_precision(cohort: Cohort, problem: Problem, partition: int) -> None:
             f"`{name}` is too far from 0, beside its spread, for its history to enter a product precisely. "
             f"Use center({name}) in its place."
         )
+    design = problem.design
+
+    def spreads(part: Partition) -> list[float]:
+        return [float(np.std(design.matrix(part).dense[k])) for k in design.offsets]
+
+    found = cohort.total(spreads, range(partition, partition + 1)) if design.offsets else []
+    for (k, offset), spread in zip(design.offsets.items(), found, strict=True):
+        in_product = any(set(design.predictors[k]) < set(other) for other in design.predictors)
+        if in_product and spread < 2e-5 * np.abs(offset).max():
+            raise DataError(
+                f"`{design.predictor_name(k)}` is too nearly a function of time to enter a product "
+                "precisely. Subtract its mean at each time."
+            )
 
 
 def check_copies(cohort: Cohort, problem: Problem, partition: int) -> None:
