@@ -91,9 +91,8 @@ def _uneven_spread(weights: Weights, covariates: Covariates) -> Iterator[Finding
         yield Finding(
             "warning",
             "calibration",
-            f"The dose's spread depends on {code(covariates.columns[worst].name)}, and the model takes it "
-            "as constant, "
-            "so a curved dose-response would be biased. Transform the dose, or group it and use "
+            f"The dose's spread depends on {code(covariates.columns[worst].name)}, and the model takes it as "
+            "constant, so a curved dose-response would be biased. Transform the dose, or group it and use "
             'family="multinomial".',
         )
 

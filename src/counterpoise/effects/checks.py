@@ -100,10 +100,9 @@ def _check_rows_not_at_risk(weights: Weights, roles: Mapping[Node, Role]) -> lis
     for node in (node for node, role in kinds.items() if role.has_start and not model.one_decision):
         if not any(same_at_baseline(cohort, sample, node, own) for own in baselines):
             raise DesignError(
-                f"By `{node.text}`, some people were treated before their first row, and no weight "
-                "makes them like "
-                f"the others. Restrict the study to new users, or add baseline({node.source}) to the "
-                "outcome model."
+                f"By `{node.text}`, some people were treated before their first row, and no weight makes "
+                f"them like the others. Restrict the study to new users, or add baseline({node.source}) to "
+                "the outcome model."
             )
     covariates = (
         []
@@ -164,9 +163,8 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
         # A change score may hold a covariate, as long as it holds something later too.
         roles = find_roles(cohort, sample, [column(own) for own in outcome.current_columns], None)
         varying = {node.options[0] for node, role in roles.items() if role.kind == "varying"}
-        varying |= (
-            outcome.current_columns - used - cohort.store.complete
-        )  # it may be recorded only at the end
+        # An incomplete column may be one that is recorded only at the end.
+        varying |= outcome.current_columns - used - cohort.store.complete
         if (varying or outcome.current_columns) <= used and cohort.find(
             lambda part: fitted.sample.uses(part) & sample.uses(part)
         )[0]:
@@ -175,20 +173,7 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
                 f"after it. Use lag({quote(min(used & outcome.current_columns))}) there"
                 + ("." if source.stage == TREATMENT else ', or when="after_outcome".')
             )
-    condition = fitted.sample.condition
-    if source.stage == LOSS_BEFORE and condition and condition.current_columns & outcome.current_columns:
-
-        def events(part: Partition) -> Array:
-            return np.asarray(
-                fitted.sample.uses(part) & sample.uses(part) & (sample.scope(part).number(outcome) != 0)
-            )
-
-        if not cohort.find(events)[0]:
-            raise DesignError(
-                f"The model of `{name}` leaves out rows by their `{outcome.text}`, but the loss "
-                "comes before the "
-                'outcome. Take that out of at_risk, or pass when="after_outcome".'
-            )
+    _check_loss_ignores_outcome(cohort, source, outcome, sample)
     if not source.timing_stated:
 
         def lost_but_seen(part: Partition) -> Array:
@@ -203,3 +188,23 @@ def _check_outcome_timing(cohort: Cohort, source: Source, outcome: Node, sample:
                 'comes first: pass when="after_outcome" to weigh_censoring to use those outcomes, or '
                 '"before_outcome".'
             )
+
+
+def _check_loss_ignores_outcome(cohort: Cohort, source: Source, outcome: Node, sample: Sample) -> None:
+    """A loss that comes before the outcome cannot have its rows at risk chosen by that outcome."""
+    fitted = source.model.fitted
+    condition = fitted.sample.condition
+    if not (
+        source.stage == LOSS_BEFORE and condition and condition.current_columns & outcome.current_columns
+    ):
+        return
+
+    def events(part: Partition) -> Array:
+        happened = sample.scope(part).number(outcome) != 0
+        return np.asarray(fitted.sample.uses(part) & sample.uses(part) & happened)
+
+    if not cohort.find(events)[0]:
+        raise DesignError(
+            f"The model of `{fitted.response.node.text}` leaves out rows by their `{outcome.text}`, but the "
+            'loss comes before the outcome. Take that out of at_risk, or pass when="after_outcome".'
+        )

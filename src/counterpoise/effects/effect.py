@@ -75,11 +75,8 @@ def effect(
 def _effect(
     inference: Inference, outcome: str, scale: str, by: str | None, adjust: bool | str | None
 ) -> Effect:
-    weights, cohort, node = (
-        inference.weights,
-        inference.cohort,
-        outcome_named(outcome, inference.cohort.source.names),
-    )
+    weights, cohort = inference.weights, inference.cohort
+    node = outcome_named(outcome, cohort.source.names)
     fitted = one_decision_model(weights, "cp.effect").fitted
     if by is not None:
         expect(by, str, "the name of a column for by=")

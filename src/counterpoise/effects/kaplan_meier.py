@@ -74,11 +74,8 @@ def kaplan_meier(
 
 
 def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequence[float]) -> RiskCurves:
-    weights, cohort, node = (
-        inference.weights,
-        inference.cohort,
-        outcome_named(event, inference.cohort.source.names),
-    )
+    weights, cohort = inference.weights, inference.cohort
+    node = outcome_named(event, cohort.source.names)
     fitted = one_decision_model(weights, "cp.kaplan_meier").fitted
     if cohort.time:
         raise OptionError(

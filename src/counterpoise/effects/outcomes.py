@@ -65,9 +65,9 @@ def outcome_rows(
 
 def undecided(weights: Weights) -> list[str]:
     """A note on those who never face the one decision. They belong to neither arm, and are left out."""
-    model, sample = weights.model, weights.model.fitted.sample
-    if not (weights.treatment and model.one_decision and sample.condition):
+    if weights.analysed is weights.weighing:
         return []
+    sample = weights.model.fitted.sample
     n = weights.cohort.total(
         lambda part: np.count_nonzero((sample.kept(part) & ~sample.ever_uses(part))[part.first_rows])
     )

@@ -33,8 +33,8 @@ def refuse_ready_made(weights: Weights, nodes: Sequence[Node]) -> None:
         ):
             raise DesignError(
                 f"`{node.text}` looks computed from `{treatment.text}`, and cannot be recomputed when that "
-                "is changed. "
-                f"Write it in the formula, as in {treatment.source} * x or I({treatment.source} ** 2)."
+                f"is changed. Write it in the formula, as in {treatment.source} * x or I({treatment.source} "
+                "** 2)."
             )
 
 

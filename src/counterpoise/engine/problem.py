@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
+from counterpoise.engine.conditioning import mixing_of
 from counterpoise.engine.families import Family
 from counterpoise.engine.information import Information
 from counterpoise.engine.space import Space
@@ -44,6 +45,10 @@ class Problem:
         return part.remember(
             self, "data", lambda: (self.response(part), self.weights(part) if self.weights else None)
         )
+
+    def to_coefficients(self) -> Any:
+        """The sparse matrix that gives the design's own coefficients from the working parameters."""
+        return self.space.to_coefficients(mixing_of(self.design), self.design.offsets)
 
     def offset(self, matrix: Matrix) -> Array | None:
         """What sends rows to their limits."""

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import sparse
 
 from counterpoise.data.partition import Partition
-from counterpoise.engine.conditioning import mixing_of
 from counterpoise.engine.information import Inverse, exact_product
 from counterpoise.engine.problem import Problem
 from counterpoise.formula.matrix import Matrix
@@ -93,8 +92,7 @@ class Solution:
     def report(self, to_coefficients: Any = None) -> Reported:
         """The coefficients, with later columns left out where earlier ones explain them."""
         if to_coefficients is None:
-            design = self.problem.design
-            to_coefficients = self.problem.space.to_coefficients(mixing_of(design), design.offsets)
+            to_coefficients = self.problem.to_coefficients()
         aliased = np.diff(to_coefficients.indptr) == 0
         if not self.aliasing.kept.all():
             pivots, echelon = _echelon(exact_product(to_coefficients, self.aliasing.null.T).T)

@@ -178,13 +178,13 @@ def check_precision(cohort: Cohort, problem: Problem, partition: int) -> None:
         )
     design = problem.design
 
-    def spreads(part: Partition) -> list[float]:
-        return [float(np.std(design.matrix(part).dense[k])) for k in design.offsets]
+    def spread(k: int, part: Partition) -> float:
+        return float(np.std(design.matrix(part).dense[k]))
 
-    found = cohort.total(spreads, range(partition, partition + 1)) if design.offsets else []
-    for (k, offset), spread in zip(design.offsets.items(), found, strict=True):
-        in_product = any(set(design.predictors[k]) < set(other) for other in design.predictors)
-        if in_product and spread < 2e-5 * np.abs(offset).max():
+    for k, offset in design.offsets.items():
+        if not any(set(design.predictors[k]) < set(other) for other in design.predictors):
+            continue
+        if cohort.total(partial(spread, k), range(partition, partition + 1)) < 2e-5 * np.abs(offset).max():
             raise DataError(
                 f"`{design.predictor_name(k)}` is too nearly a function of time to enter a product "
                 "precisely. Subtract its mean at each time."

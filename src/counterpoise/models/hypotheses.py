@@ -224,9 +224,8 @@ def _need_main_effects(model: Model, predictor: Callable[[Term], Term]) -> None:
             has_slope and (in_intercepts or terms.issuperset(frozenset(own.term) - {c} for c in categories))
         ):
             raise OptionError(
-                f"`{term_name(own.term)}` lacks a lower-order term, so no common slope is nested in "
-                "it. Write it "
-                "with * in place of :, and fit again."
+                f"`{term_name(own.term)}` lacks a lower-order term, so no common slope is nested in it. "
+                "Write it with * in place of :, and fit again."
             )
 
 

@@ -7,7 +7,6 @@ import polars as pl
 from scipy import sparse
 
 from counterpoise.data.partition import Partition
-from counterpoise.engine.conditioning import mixing_of
 from counterpoise.entry import expect, public
 from counterpoise.errors import OptionError, listing
 from counterpoise.models.model import Model
@@ -41,11 +40,7 @@ def intercepts(model: Model, *, variance: str | None = None) -> Table:
     own = [j for j, c in enumerate(design.coefficients) if not design.predictors[c.predictor]]
     if not own:
         raise OptionError("This model has no intercept. Remove `0` or `- 1` from its formula.")
-    all_contrasts = (
-        model.recentred[1]
-        if model.recentred
-        else fitted.problem.space.to_coefficients(mixing_of(design), design.offsets)
-    )
+    all_contrasts = model.recentred[1] if model.recentred else fitted.problem.to_coefficients()
     by_time = design.time_columns([design.coefficients[j].time_part for j in own])[design.active]
     contrasts = sparse.csr_array(by_time) @ all_contrasts[own]
     table = model.estimates(["Intercept"] * len(by_time), contrasts, variance, ratio=False)

@@ -140,7 +140,7 @@ class Model(Result):
         contrasts = self.recentred[1] if self.recentred else None
         if self.fitted.solution:
             return self.fitted.solution.report(contrasts)
-        contrasts = self.fitted.problem.space.to_coefficients(None, {}) if contrasts is None else contrasts
+        contrasts = self.fitted.problem.to_coefficients() if contrasts is None else contrasts
         return Reported(contrasts, np.diff(contrasts.indptr) == 0, np.zeros(contrasts.shape[0], dtype=bool))
 
     @cached_property

@@ -168,7 +168,7 @@ def _evidence(
         lag2 = part.lag(lag, np.nan)
         past = [lag, lag2, part.lag(lag2, np.nan), start + total - a, np.maximum(start, total > a)]
         current = [a, start + total - a[part.baseline_rows], total > 0, total / part.cum(np.ones(len(part)))]
-        if coding := sample.context.codings.get(treatment.options[0] if treatment.op == "column" else ""):
+        if coding := sample.context.coding(treatment):
             alike = coded(scope.value(node), coding)  # a ready-made lag holds the treatment's own labels
             if np.isfinite(alike[np.isfinite(x + lag)]).all():
                 x = np.where(np.isnan(alike + x), x, alike)

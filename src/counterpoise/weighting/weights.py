@@ -167,8 +167,7 @@ class Weights(Result):
             raise OptionError("The models have different sampling weights. Give both the same column.")
         cautions = [
             f"The model of `{source.model.fitted.response.node.text}` was fitted without the sampling "
-            "weights, which "
-            "biases the estimate if sampling depends on that. Give it sampling_weights= too."
+            "weights, which biases the estimate if sampling depends on that. Give it sampling_weights= too."
             for source in (*first.sources, *second.sources)
             if samplings and source.model.sampling is None and source.model.fitted.given is None
         ]
@@ -243,9 +242,8 @@ def _check_causes(cohort: Cohort, earlier: Source, later: Source) -> None:
     n, example = informs(a, b)
     if not n and looks_at(a, b) and looks_at(b, a) and not informs(b, a)[0]:
         raise DesignError(
-            f"The models of `{a.response.node.text}` and `{b.response.node.text}` each leave out those "
-            "lost to the "
-            "other, so together they misstate the chance of staying. Fit the first on all its rows."
+            f"The models of `{a.response.node.text}` and `{b.response.node.text}` each leave out those lost "
+            "to the other, so together they misstate the chance of staying. Fit the first on all its rows."
         )
     if n and (earlier.stage < later.stage == LOSS_AFTER or informs(b, a)[0]):
         raise DesignError(
