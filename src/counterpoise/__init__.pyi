@@ -1,4 +1,3 @@
-from .data.files import DataFile
 from .data.stores import Local
 from .diagnostics.balance import Balance, balance
 from .diagnostics.calibration import Calibration, calibration
@@ -21,14 +20,15 @@ from .errors import (
     FormulaError,
     OptionError,
 )
+from .explain.hypotheses import common_slope_test, joint_test
+from .explain.intercepts import intercepts
+from .explain.odds import odds_ratios
+from .explain.odds_result import OddsRatios
+from .explain.recenter import recenter
 from .models.fit import fit
 from .models.given import from_coefficients
-from .models.hypotheses import common_slope_test, joint_test
-from .models.intercepts import intercepts
 from .models.model import Model
-from .models.odds import odds_ratios
-from .models.odds_result import OddsRatios
-from .models.recenter import recenter
+from .reading.files import DataFile
 from .reporting.report import Report, report
 from .result import Table
 from .selection.compare import Comparison, compare

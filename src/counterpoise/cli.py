@@ -213,7 +213,7 @@ def init(data: Path, /, *, out: Path = Path("study.toml"), reading: Reading = _A
         The file to write. By default, study.toml.
     """
     from counterpoise.command.starters import draft_study
-    from counterpoise.data.files import DataFile
+    from counterpoise.reading.files import DataFile
 
     draft_study(DataFile(data, **asdict(reading)), out)
     _say(f"Wrote {out}. Edit it, and then: counterpoise run {out}")

@@ -11,12 +11,12 @@ from typing import Any
 
 import polars as pl
 
-from counterpoise.data.files import DataFile, open_source
 from counterpoise.data.output import replacing
 from counterpoise.data.scratch import writing
-from counterpoise.data.values import label_number, show
 from counterpoise.errors import DataError, printable
 from counterpoise.formula.expression import quote
+from counterpoise.reading.files import DataFile, open_source
+from counterpoise.reading.values import label_number, show
 
 _USUAL_NAMES = {
     "id": ("id", "pid", "person", "personid", "patient", "patientid", "subject", "subjectid", "usubjid"),

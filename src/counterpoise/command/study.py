@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 
 import pydantic
 
-from counterpoise.data.sheets import read_text
 from counterpoise.errors import OptionError, suggest
+from counterpoise.reading.sheets import read_text
 
 MAX_BYTES = 1 << 20
 

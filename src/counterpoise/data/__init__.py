@@ -1,1 +1,1 @@
-"""Read tables, validate the panel, split people into partitions and map over them."""
+"""Validate the panel, split people into partitions, and map over them."""

@@ -12,7 +12,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.regroup import Holding, Plan, RegroupedStore, Summary, assemble
 from counterpoise.data.stores import PARTITION_ROWS, Panel, partition_count
 from counterpoise.data.times import Times
-from counterpoise.data.values import Levels
+from counterpoise.reading.values import Levels
 
 T = TypeVar("T")
 

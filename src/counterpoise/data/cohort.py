@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from counterpoise.data.files import open_source
 from counterpoise.data.partition import Partition
 from counterpoise.data.progress import tracked
-from counterpoise.data.sources import JoinedSource, has
 from counterpoise.data.stores import STREAM_ABOVE_ROWS, Local, MemoryStore, Panel, Store, hash_ids, mix
 from counterpoise.entry import serial_blas
 from counterpoise.errors import DataError, OptionError
+from counterpoise.reading.files import open_source
+from counterpoise.reading.sources import JoinedSource, has
 from counterpoise.result import Array
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.progress import tracked
 from counterpoise.data.regroup import Holding, Plan, RegroupedStore, Summary, assemble
 from counterpoise.data.scratch import private_folder, writing
-from counterpoise.data.sources import Batch
 from counterpoise.data.stores import PARTITION_ROWS, Local, Panel, partition_count
+from counterpoise.reading.sources import Batch
 from counterpoise.result import Array
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.times import Times
-from counterpoise.data.values import Labels, Levels, Values, is_text
 from counterpoise.errors import DataError
+from counterpoise.reading.values import Labels, Levels, Values, is_text
 from counterpoise.result import Array
 
 T = TypeVar("T")

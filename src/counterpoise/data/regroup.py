@@ -10,7 +10,6 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Layout, Partition, arrange
-from counterpoise.data.sources import Batch
 from counterpoise.data.stores import (
     PARTITION_ROWS,
     Panel,
@@ -21,7 +20,8 @@ from counterpoise.data.stores import (
     unstable_source,
 )
 from counterpoise.data.times import MAX_TIMES, Times, distinct
-from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen
+from counterpoise.reading.sources import Batch
+from counterpoise.reading.values import Levels, as_array, is_complete, is_text, labels_seen
 from counterpoise.result import Array
 
 _ROW = "\0row"

@@ -15,11 +15,11 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Partition, arrange, comes_in_runs, refuse_repeats
-from counterpoise.data.sources import Source
 from counterpoise.data.times import ONE_TIME, Times, distinct, learn_times
-from counterpoise.data.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, count
+from counterpoise.reading.sources import Source
+from counterpoise.reading.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.result import Array
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from typing import cast
 import numpy as np
 import polars as pl
 
-from counterpoise.data.values import Labels, Values, as_array, is_text, order_levels, show, spells_number
 from counterpoise.errors import DataError, OptionError, count, listing
+from counterpoise.reading.values import Labels, Values, as_array, is_text, order_levels, show, spells_number
 from counterpoise.result import Array
 
 MAX_TIMES = 10_000

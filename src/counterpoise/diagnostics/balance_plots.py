@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.times import Times
-from counterpoise.data.values import show
 from counterpoise.diagnostics.distributions import Steps
+from counterpoise.reading.values import show
 
 MOST_TERMS = 60
 _AXES = {"smd": "standardised mean difference", "correlation": "correlation with the dose"}

@@ -14,12 +14,12 @@ from scipy.special import rel_entr
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
-from counterpoise.data.values import show
 from counterpoise.diagnostics.covariates import Covariates, covariates_of, read_factors
 from counterpoise.diagnostics.imbalance import LARGE, critical_value
 from counterpoise.entry import check_number, public
 from counterpoise.formula.matrix import pieces
 from counterpoise.models.model import Model
+from counterpoise.reading.values import show
 from counterpoise.result import Z_95, Array, Result, with_keys
 from counterpoise.weighting.weigh import need_response
 

@@ -11,10 +11,10 @@ import polars as pl
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
-from counterpoise.data.values import show
 from counterpoise.entry import public
 from counterpoise.errors import OptionError
 from counterpoise.models.model import Model
+from counterpoise.reading.values import show
 from counterpoise.result import Array, Result, with_keys
 from counterpoise.weighting.weigh import need_response
 

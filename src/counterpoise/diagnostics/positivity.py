@@ -7,10 +7,10 @@ from typing import Any
 
 import polars as pl
 
-from counterpoise.data.values import show
 from counterpoise.entry import public
 from counterpoise.errors import OptionError
 from counterpoise.models.model import Model
+from counterpoise.reading.values import show
 from counterpoise.result import Table, with_keys
 from counterpoise.weighting.weigh import focal_arm, need_response
 

@@ -9,7 +9,6 @@ import polars as pl
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import as_numbers
 from counterpoise.diagnostics.positivity import failures
 from counterpoise.effects.numerators import check_numerator, same_at_baseline
 from counterpoise.errors import DesignError, count, warn
@@ -18,6 +17,7 @@ from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.checks import labelled_numbers
 from counterpoise.models.variables import Role, find_roles
+from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import LOSS_AFTER, LOSS_BEFORE, TREATMENT
 from counterpoise.weighting.weights import Source, Weights

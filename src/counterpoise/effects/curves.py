@@ -12,12 +12,12 @@ import polars as pl
 from scipy import sparse
 from scipy.special import expit
 
-from counterpoise.data.values import show
 from counterpoise.effects.contrasts import compared
 from counterpoise.effects.grid import Grid
 from counterpoise.effects.inference import Estimates, Inference
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import OptionError, listing
+from counterpoise.reading.values import show
 from counterpoise.result import Z_95, Array, Result, Table, estimates, with_keys
 from counterpoise.weighting.weights import Weights
 

@@ -16,12 +16,12 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.progress import tracked
 from counterpoise.data.stores import Local, hash_ids, mix
-from counterpoise.data.values import as_numbers
 from counterpoise.effects.stacked import Equation, Influence, stacked_influence
 from counterpoise.engine.covariance import check_sandwich, outer_sum
 from counterpoise.entry import check_number, expect
 from counterpoise.errors import DataError, FitError, OptionError, check_choice, count, warn
 from counterpoise.formula.expression import column
+from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Weighing
 from counterpoise.weighting.weights import Weights

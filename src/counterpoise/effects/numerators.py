@@ -8,7 +8,6 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import as_numbers
 from counterpoise.errors import DesignError, code, listing
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.learn import is_time_only
@@ -16,6 +15,7 @@ from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula, Term, term_name
 from counterpoise.models.model import Model
 from counterpoise.models.variables import Role, find_roles
+from counterpoise.reading.values import as_numbers
 from counterpoise.weighting.recipes import TREATMENT
 from counterpoise.weighting.weights import Source, Weights
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import as_numbers
 from counterpoise.errors import DesignError
 from counterpoise.formula.expression import Node
 from counterpoise.models.fitted import Fitted
+from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
 from counterpoise.weighting.weights import Weights
 

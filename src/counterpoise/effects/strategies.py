@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from counterpoise.data.partition import Partition, made_up
-from counterpoise.data.values import label_number, show, spells_number
 from counterpoise.effects.checks import unweighted_start
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.ready_made import refuse_ready_made
@@ -24,6 +23,7 @@ from counterpoise.formula.sample import Sample
 from counterpoise.models.fitted import Resample
 from counterpoise.models.response import Response
 from counterpoise.models.variables import find_roles
+from counterpoise.reading.values import label_number, show, spells_number
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import TREATMENT, Weighing
 from counterpoise.weighting.weigh import focal_arm

@@ -14,7 +14,6 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition, Rows
 from counterpoise.data.times import Times
-from counterpoise.data.values import Labels, show
 from counterpoise.errors import DataError, FormulaError, count
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import BASES, Node
@@ -22,6 +21,7 @@ from counterpoise.formula.learn import Categories, is_time_only, learn, time_sco
 from counterpoise.formula.matrix import Matrix
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula, Term
+from counterpoise.reading.values import Labels, show
 from counterpoise.result import Array
 
 MAX_COEFFICIENTS = 100_000

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import (
+from counterpoise.errors import DataError, FormulaError, listing, suggest
+from counterpoise.formula.expression import BASES, Node
+from counterpoise.reading.values import (
     Labels,
     Values,
     as_array,
@@ -22,8 +24,6 @@ from counterpoise.data.values import (
     show,
     spells_number,
 )
-from counterpoise.errors import DataError, FormulaError, listing, suggest
-from counterpoise.formula.expression import BASES, Node
 from counterpoise.result import Array
 
 _ARITHMETIC: dict[str, Any] = {

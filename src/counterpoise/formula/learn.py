@@ -14,12 +14,12 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition, made_up
 from counterpoise.data.quantiles import quantiles
 from counterpoise.data.times import Times
-from counterpoise.data.values import Labels, Values, check_spellings, label_number, show, spells_number
 from counterpoise.errors import DataError, FormulaError, count, listing, suggest
 from counterpoise.formula.bases import BSpline, NaturalSpline, Polynomial, Powers
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.sample import Sample
+from counterpoise.reading.values import Labels, Values, check_spellings, label_number, show, spells_number
 from counterpoise.result import Array
 
 MAX_LEVELS = 2_500

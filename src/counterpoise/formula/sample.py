@@ -10,10 +10,10 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition, Rows
-from counterpoise.data.values import is_missing
 from counterpoise.errors import DataError, count
 from counterpoise.formula.evaluate import Context, Scope
 from counterpoise.formula.expression import Node
+from counterpoise.reading.values import is_missing
 from counterpoise.result import Array
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import as_numbers, show
 from counterpoise.engine.families import LIMIT
 from counterpoise.engine.problem import Problem
 from counterpoise.errors import DataError, DesignError, FitError, count, listing
@@ -16,6 +15,7 @@ from counterpoise.formula.expression import Node, check_history
 from counterpoise.formula.sample import Census, Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.response import Response
+from counterpoise.reading.values import as_numbers, show
 from counterpoise.result import Array
 
 _ENOUGH_TO_TELL = 10

@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from counterpoise.data.cohort import Cohort, open_cohort
-from counterpoise.data.files import open_source
 from counterpoise.data.partition import Partition
-from counterpoise.data.sources import has
 from counterpoise.engine.families import Logistic
 from counterpoise.engine.problem import Problem
 from counterpoise.engine.space import Space
@@ -28,6 +26,8 @@ from counterpoise.models.fit import left_out, read_formula, without_safe_rows
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.model import Model
 from counterpoise.models.response import Response, binary_response
+from counterpoise.reading.files import open_source
+from counterpoise.reading.sources import has
 from counterpoise.result import Array
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from counterpoise.data.cohort import Cohort, tally
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
-from counterpoise.data.values import Labels
 from counterpoise.errors import DataError, count
 from counterpoise.formula.expression import Node, call
 from counterpoise.formula.sample import Census, Sample
 from counterpoise.formula.terms import Formula
+from counterpoise.reading.values import Labels
 from counterpoise.result import Array
 
 

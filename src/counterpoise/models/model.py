@@ -11,9 +11,7 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.cohort import Cohort, open_cohort
-from counterpoise.data.files import open_source
 from counterpoise.data.partition import Partition
-from counterpoise.data.sources import has
 from counterpoise.engine.covariance import Covariance, ModelBased, check_sandwich, outer_sum, sandwich
 from counterpoise.engine.solution import Reported, Solution
 from counterpoise.entry import public
@@ -27,6 +25,8 @@ from counterpoise.models.checks import refuse_gaps
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.tails import find_tails
 from counterpoise.models.variables import Variable, describe_variables, typical_values
+from counterpoise.reading.files import open_source
+from counterpoise.reading.sources import has
 from counterpoise.result import Array, Result, estimates
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.data.sources import fold
-from counterpoise.data.values import Labels, Values, check_spellings, label_number, show, spells_number
 from counterpoise.errors import DataError, OptionError, count, listing, suggest
 from counterpoise.formula.evaluate import Context, Scope
 from counterpoise.formula.expression import Node
 from counterpoise.formula.learn import Categories
 from counterpoise.formula.sample import Sample
+from counterpoise.reading.sources import fold
+from counterpoise.reading.values import Labels, Values, check_spellings, label_number, show, spells_number
 from counterpoise.result import Array
 
 MAX_ARMS = 20

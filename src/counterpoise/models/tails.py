@@ -8,11 +8,11 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.data.values import show
 from counterpoise.formula.expression import Node
 from counterpoise.models.cells import FALSE_ALARM, Cell, surprise_of
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.variables import Variable, find_roles
+from counterpoise.reading.values import show
 from counterpoise.result import Array
 
 _LEAST_SHARE = 0.05  # of the rows at risk; a smaller tail is left to the checks of overlap and calibration

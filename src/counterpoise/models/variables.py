@@ -10,11 +10,11 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
-from counterpoise.data.values import Labels, Values, as_numbers, show
 from counterpoise.formula.evaluate import coded
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.learn import MAX_LEVELS, Categories, is_time_only
 from counterpoise.formula.sample import Sample
+from counterpoise.reading.values import Labels, Values, as_numbers, show
 from counterpoise.result import Array
 
 _FEW = 6

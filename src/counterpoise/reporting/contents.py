@@ -19,12 +19,12 @@ from counterpoise.effects.msm import Msm
 from counterpoise.effects.sensitivity import Analysis, Sensitivity, e_value, sensitivity
 from counterpoise.effects.survival import risk_curves
 from counterpoise.errors import CounterpoiseError, CounterpoiseWarning, OptionError
+from counterpoise.explain.hypotheses import Test, common_slope_test
+from counterpoise.explain.intercepts import intercepts
+from counterpoise.explain.odds import odds_ratios
+from counterpoise.explain.odds_result import OddsRatios
 from counterpoise.formula.learn import is_time_only
-from counterpoise.models.hypotheses import Test, common_slope_test
-from counterpoise.models.intercepts import intercepts
 from counterpoise.models.model import Model
-from counterpoise.models.odds import odds_ratios
-from counterpoise.models.odds_result import OddsRatios
 from counterpoise.result import Result
 from counterpoise.selection.compare import Comparison
 from counterpoise.selection.search import Search

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from counterpoise.data.values import show
 from counterpoise.diagnostics.balance import Balance
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.errors import code
-from counterpoise.models.odds_result import OddsRatios
+from counterpoise.explain.odds_result import OddsRatios
+from counterpoise.reading.values import show
 from counterpoise.reporting.contents import Contents
 from counterpoise.result import Result
 

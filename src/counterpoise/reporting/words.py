@@ -11,13 +11,13 @@ import numpy as np
 
 import counterpoise
 from counterpoise.data.cohort import Cohort
-from counterpoise.data.sources import reading
 from counterpoise.effects.contrasts import Effect
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.outcomes import undecided
 from counterpoise.effects.sensitivity import Analysis, headline
 from counterpoise.errors import code, count
+from counterpoise.reading.sources import reading
 from counterpoise.reporting.contents import Contents
 from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT
 from counterpoise.weighting.weights import Source, Weights

@@ -10,12 +10,12 @@ from scipy.special import expit
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.stores import hash_ids
-from counterpoise.data.values import as_numbers
 from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import DesignError, OptionError, check_choice, count
 from counterpoise.formula.expression import column
 from counterpoise.formula.sample import refuse_missing, take_census
 from counterpoise.models.model import Model
+from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import TREATMENT, Fixed
 from counterpoise.weighting.weigh import ESTIMANDS, from_recipe, need_one_decision, need_response

@@ -12,11 +12,11 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
 from counterpoise.data.times import Times
-from counterpoise.data.values import Labels, show
 from counterpoise.entry import check_number
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import Node
 from counterpoise.models.fitted import Fitted
+from counterpoise.reading.values import Labels, show
 from counterpoise.result import Array, with_keys
 from counterpoise.weighting.recipes import Truncated, Weighing
 

@@ -13,15 +13,15 @@ import polars as pl
 from scipy.special import expit
 
 from counterpoise.data.partition import made_up
-from counterpoise.data.values import Labels, Values, label_number, show
 from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import OptionError, listing, suggest
+from counterpoise.explain.odds_result import OddsRatios
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import Node, column
 from counterpoise.formula.learn import Categories
 from counterpoise.models.model import Model
-from counterpoise.models.odds_result import OddsRatios
 from counterpoise.models.variables import Variable
+from counterpoise.reading.values import Labels, Values, label_number, show
 from counterpoise.result import Array, with_keys
 
 _MOST_ROWS = 100_000

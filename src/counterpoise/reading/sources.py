@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from counterpoise.data.values import show
 from counterpoise.errors import DataError, suggest
+from counterpoise.reading.values import show
 
 Batch = Callable[[], pl.DataFrame]
 

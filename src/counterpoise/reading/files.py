@@ -11,9 +11,11 @@ from typing import Any
 
 import polars as pl
 
-from counterpoise.data.parquet import ParquetSource
-from counterpoise.data.sheets import read_delimited, read_excel
-from counterpoise.data.sources import (
+from counterpoise.entry import check_number
+from counterpoise.errors import DataError, OptionError, check_choice, count
+from counterpoise.reading.parquet import ParquetSource
+from counterpoise.reading.sheets import read_delimited, read_excel
+from counterpoise.reading.sources import (
     ArrowSource,
     LazySource,
     PandasSource,
@@ -22,8 +24,6 @@ from counterpoise.data.sources import (
     fold,
     reading,
 )
-from counterpoise.entry import check_number
-from counterpoise.errors import DataError, OptionError, check_choice, count
 
 _PARQUET = (".parquet", ".pq", ".parq")
 _ARROW = (".arrow", ".feather", ".ipc")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from counterpoise.data.values import show
+from counterpoise.reading.values import show
 from counterpoise.result import Result
 
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from counterpoise.data.partition import made_up
-from counterpoise.data.values import Labels, Values
 from counterpoise.engine.conditioning import mixing_of
 from counterpoise.engine.space import Space
 from counterpoise.entry import check_number, expect, public
@@ -19,6 +18,7 @@ from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import NAME, QUOTED, Node, parse_expression
 from counterpoise.formula.learn import Categories, is_time_only
 from counterpoise.models.model import Model
+from counterpoise.reading.values import Labels, Values
 from counterpoise.result import Array
 
 

@@ -9,9 +9,9 @@ from urllib.parse import unquote
 
 import polars as pl
 
-from counterpoise.data.sources import Batch, Source, collect, reading
-from counterpoise.data.values import is_text
 from counterpoise.errors import DataError
+from counterpoise.reading.sources import Batch, Source, collect, reading
+from counterpoise.reading.values import is_text
 
 
 class ParquetSource(Source):

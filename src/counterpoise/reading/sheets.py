@@ -14,8 +14,8 @@ from pathlib import Path
 import charset_normalizer
 import polars as pl
 
-from counterpoise.data.sources import Source, fold, reading
 from counterpoise.errors import DataError, count
+from counterpoise.reading.sources import Source, fold, reading
 
 SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe"}
 MAX_TEXT_BYTES = 2 << 30

@@ -1,0 +1,1 @@
+"""Each estimator solves for given weights, and supplies its estimating equations."""

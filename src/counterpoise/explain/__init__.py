@@ -1,0 +1,1 @@
+"""Odds ratios, tests, intercepts and reference values of a fitted model."""
