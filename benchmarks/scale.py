@@ -48,7 +48,7 @@ def analyse(folder):
     model = cp.fit(FORMULA, folder, id="id", time="t", executor=cp.Local(temp_dir=folder.parent))
     assert cp.msm("y ~ C(t) + cum(a)", cp.weigh(model)).table["std_error"].is_finite().all()
     seconds, start = time.perf_counter() - start, time.perf_counter()
-    sums = objective(model.cohort, model.fitted.problem)(model.fitted.parameters, True)
+    sums = objective(model._fit.cohort, model._fit.fitted.problem)(model._fit.fitted.parameters, True)
     one_pass = time.perf_counter() - start
     scratch = sum(path.stat().st_size for path in folder.parent.glob("counterpoise-*/*"))
     print(json.dumps([seconds, peak[0], one_pass, scratch, len(pickle.dumps(sums))]))

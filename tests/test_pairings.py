@@ -65,10 +65,10 @@ DESIGNS = {
 def test_pairings(name):
     weights = DESIGNS[name]()
     model = weights.model
-    a = "a" if name == "loss alone" else model.fitted.response.node.text
-    history = f"C(t) + {a} + lag({a})" if model.cohort.time else a
+    a = "a" if name == "loss alone" else model._fit.fitted.response.node.text
+    history = f"C(t) + {a} + lag({a})" if model._fit.cohort.time else a
     strategies = ["low", "top"] if a == "arm" else [1, 0]
-    duration = None if model.cohort.time else "d"
+    duration = None if model._fit.cohort.time else "d"
     calls = [
         lambda: model,
         lambda: weights,
@@ -120,7 +120,7 @@ def test_pairings(name):
             assert result.plot().axes
         if isinstance(result, cp.Report):
             assert "Methods" in result.html
-        if hasattr(result, "inference"):
+        if hasattr(result, "variance"):
             assert estimate_lines(result)[0]
     assert worked >= 10
     assert style.render(weights.plot(), "png").startswith(b"\x89PNG")

@@ -9,7 +9,7 @@ from support import ROOT
 
 import counterpoise as cp
 from counterpoise.cli import main
-from counterpoise.command import study
+from counterpoise.command import schema, study
 
 PAGES = [
     page
@@ -18,6 +18,7 @@ PAGES = [
 ]
 LAYERS = [
     "errors",
+    "notes",
     "entry",
     "result",
     "style",
@@ -67,7 +68,7 @@ def test_the_reference_is_complete():
     for name in (name for name in cp.__all__ if name.islower()):
         assert f"::: counterpoise.{name}\n" in api
         assert ">>>" in getattr(cp, name).__doc__
-    for name, field in study.Study.model_fields.items():
+    for name, field in schema.Study.model_fields.items():
         keys = [key for section in study.sections_in(field.annotation) for key in section.model_fields]
         assert name in command
         assert all(f"`{key}`" in command for key in keys)

@@ -4,13 +4,16 @@ from .diagnostics.calibration import Calibration, calibration
 from .diagnostics.findings import Findings, diagnose
 from .diagnostics.overlap import Overlap, overlap
 from .diagnostics.positivity import Positivity, positivity
-from .effects.contrasts import Effect, contrast
+from .effects.contrasts import contrast
 from .effects.curves import RiskCurves
+from .effects.e_value import e_value
 from .effects.effect import effect
+from .effects.flow import Flow, flow
 from .effects.kaplan_meier import kaplan_meier
+from .effects.means import Effect
 from .effects.msm import Msm, msm
-from .effects.sensitivity import Sensitivity, e_value, sensitivity
-from .effects.survival import risk_curves
+from .effects.risk_curves import risk_curves
+from .effects.sensitivity import Sensitivity, sensitivity
 from .errors import (
     CounterpoiseError,
     CounterpoiseWarning,
@@ -54,6 +57,7 @@ __all__ = [
     "Effect",
     "Findings",
     "FitError",
+    "Flow",
     "FormulaError",
     "Local",
     "Model",
@@ -77,6 +81,7 @@ __all__ = [
     "e_value",
     "effect",
     "fit",
+    "flow",
     "from_coefficients",
     "from_values",
     "intercepts",

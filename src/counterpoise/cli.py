@@ -12,9 +12,10 @@ from cyclopts import App, CycloptsError, Parameter
 
 from counterpoise import __version__
 from counterpoise.errors import CounterpoiseError, CounterpoiseWarning, OptionError, printable
+from counterpoise.notes import worded_for_study_file
 
 if TYPE_CHECKING:
-    from counterpoise.command.study import Study
+    from counterpoise.command.schema import Study
 
 app = App(
     name="counterpoise",
@@ -44,7 +45,7 @@ class Reading:
     """
 
     separator: str | None = None
-    decimal: str | None = None
+    decimal: Literal[".", ","] | None = None
     header_row: int | None = None
     sheet: str | None = None
 
@@ -78,6 +79,16 @@ class Quick:
         all, or last for an end-of-study outcome.
     missing
         error, drop or indicator.
+    subset
+        A condition that a person's first row must meet, such as "age >= 65".
+    entry
+        For people who enter late: reset (count time from each person's first row) or delayed.
+    end
+        The column of each person's last planned time.
+    kind
+        Whether a 0/1 outcome is an event or is repeated.
+    leaving
+        random, to state that people who leave without a censoring model do so at random.
     """
 
     treatment: str | None = None
@@ -91,6 +102,11 @@ class Quick:
     duration: str | None = None
     rows: str | None = None
     missing: str | None = None
+    subset: str | None = None
+    entry: str | None = None
+    end: str | None = None
+    kind: str | None = None
+    leaving: str | None = None
 
 
 _AS_FOUND, _NO_OPTIONS = Reading(), Quick()
@@ -106,23 +122,19 @@ def _study(file: Path, quick: Quick, reading: Reading) -> "tuple[Study, str]":
         return read_study(file)
     if quick.treatment is None:
         raise OptionError(f'{file} is not a .toml study file. For a data file, add --treatment "a ~ x + z".')
-    top = {"data": file.name, "id": quick.id, "time": quick.time, "missing": quick.missing, **asdict(reading)}
+    given = asdict(quick)
+
+    def keys(*names: str) -> dict[str, str]:
+        return {name: given[name] for name in names}
+
     text = study_text(
-        top,
+        {"data": file.name, **keys("id", "time", "subset", "entry", "end", "missing"), **asdict(reading)},
         [
-            (
-                "[treatment]",
-                {"formula": quick.treatment, "treated": quick.treated, "estimand": quick.estimand},
-            ),
+            ("[treatment]", {"formula": quick.treatment, **keys("treated", "estimand")}),
             *(("[[censoring]]", {"formula": formula}) for formula in quick.censoring),
             (
                 "[outcome]",
-                {
-                    "formula": quick.outcome,
-                    "family": quick.family,
-                    "rows": quick.rows,
-                    "duration": quick.duration,
-                },
+                {"formula": quick.outcome, **keys("family", "rows", "duration", "kind", "leaving")},
             ),
         ],
     )
@@ -185,7 +197,7 @@ def run(
 
 @app.command
 def check(file: Path, /, *, quick: Quick = _NO_OPTIONS, reading: Reading = _AS_FOUND) -> None:
-    """Check a study and its data, without fitting anything.
+    """Check everything that a run would, without showing any estimate or writing any file.
 
     Parameters
     ----------
@@ -194,10 +206,12 @@ def check(file: Path, /, *, quick: Quick = _NO_OPTIONS, reading: Reading = _AS_F
     """
     from counterpoise.command import analysis
 
-    study, _ = _study(file, quick, reading)
+    study, text = _study(file, quick, reading)
+    cohort = analysis.open_study(study, file.parent, None)
+    _say(*cohort.source.notes)
     _say(
-        *analysis.check_study(study, analysis.open_study(study, file.parent, None)),
-        "The keys, columns and weight models are valid. A run checks the outcome, which needs the weights.",
+        *analysis.describe_design(analysis.run_study(study, cohort, text)),
+        "The study is valid, and will run.",
     )
 
 
@@ -248,7 +262,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, 1 for a problem under --fail-on-problem, or 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), worded_for_study_file():
         warnings.simplefilter("default", CounterpoiseWarning)
         warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
         try:

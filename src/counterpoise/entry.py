@@ -6,13 +6,26 @@ import functools
 import inspect
 import numbers
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ParamSpec, TypeVar
+from types import NoneType, UnionType
+from typing import (
+    Any,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from threadpoolctl import ThreadpoolController
 
-from counterpoise.errors import OptionError, suggest
+from counterpoise.errors import CounterpoiseWarning, OptionError, check_choice, suggest
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,9 +54,9 @@ def serial_blas() -> Iterator[None]:
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:
-    """Answer a misspelt keyword with the near match, and run the call with serial BLAS."""
+    """Check keywords against the function's signature, and run the call with serial BLAS."""
     parameters = inspect.signature(function).parameters
-    switches = {name for name, parameter in parameters.items() if parameter.annotation == "bool"}
+    hints = functools.cache(lambda: get_type_hints(function))
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -52,12 +65,58 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
                 raise OptionError(
                     f"{function.__name__}() has no option `{keyword}`. {suggest(keyword, parameters)}"
                 )
-            if keyword in switches and value not in (True, False):
-                raise OptionError(f"{keyword}={value!r} is not known. Give True or False.")
+            _check_keyword(keyword, value, hints()[keyword])
         with serial_blas():
             return function(*args, **kwargs)
 
     return call
+
+
+def _check_keyword(keyword: str, value: object, hint: Any) -> None:
+    """Refuse a switch, a choice or a piece of text that is not one."""
+    kinds = list(get_args(hint)) if get_origin(hint) in (Union, UnionType) else [hint]
+    if NoneType in kinds:
+        if value is None:
+            return
+        kinds.remove(NoneType)
+    if kinds == [bool] and value not in (True, False):
+        raise OptionError(f"{keyword}={value!r} is not known. Give True or False.")
+    if kinds == [str]:
+        expect(value, str, f"text for {keyword}=")
+    if len(kinds) == 1 and get_origin(kinds[0]) is Literal:
+        check_choice(keyword, value, get_args(kinds[0]))
+
+
+class Call(NamedTuple):
+    """How a result was made."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def recorded(function: Callable[P, T]) -> Callable[P, T]:
+    """Have a function's result keep the call, so that `remake` can repeat it."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        result = function(*args, **kwargs)
+        vars(result)["_call"] = Call(call, args, kwargs)
+        return result
+
+    return call
+
+
+def remake(result: T, change: Callable[[Any], Any]) -> T:
+    """A result made again, with `change` applied to whatever it was made from, at any depth."""
+    changed = change(result)
+    call = getattr(result, "_call", None)
+    if changed is not result or not isinstance(call, Call):
+        return cast(T, changed)
+    kwargs = {key: remake(value, change) for key, value in call.kwargs.items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CounterpoiseWarning)  # the first call has given them
+        return cast(T, call.function(*(remake(value, change) for value in call.args), **kwargs))
 
 
 def expect(value: object, kind: type | tuple[type, ...], wanted: str) -> None:

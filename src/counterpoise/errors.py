@@ -8,12 +8,26 @@ from collections.abc import Collection, Iterable
 from inspect import currentframe
 from typing import SupportsInt
 
+EXAMPLE = "\ufdd0"  # where a message names its example; Unicode reserves this character for such uses
+
 
 class CounterpoiseError(Exception):
-    """Root of every error. The message names the cause and the remedy."""
+    """Root of every error. The message names the cause and the remedy.
+
+    `example` names a row or a person. It is kept apart, so that a report can give the message without it.
+    """
+
+    def __init__(self, message: str, example: str = "") -> None:
+        super().__init__(message, example)
+        self._message, self.example = message, example
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(self._message.replace(EXAMPLE, f", for example {self.example}"))
+
+    @property
+    def anonymous(self) -> str:
+        """The message, naming nobody."""
+        return printable(self._message.replace(EXAMPLE, ""))
 
 
 class DataError(CounterpoiseError):

@@ -26,13 +26,13 @@ _INTERVAL = ("estimate", "odds_ratio", "observed", "std_error", "conf_low", "con
 class Result:
     """An immutable result with a title, a table and notes on what was done.
 
-    A subclass sets `heading`, `rows` and `remarks`, or overrides the properties that read them.
+    A subclass sets `_heading`, `_rows` and `_remarks`, or overrides the properties that read them.
     """
 
     @property
     def title(self) -> str:
         """What the table holds."""
-        return str(vars(self)["heading"])
+        return str(vars(self)["_heading"])
 
     @property
     def table(self) -> pl.DataFrame:
@@ -41,12 +41,12 @@ class Result:
 
     @property
     def _table(self) -> pl.DataFrame:
-        return cast(pl.DataFrame, vars(self)["rows"])
+        return cast(pl.DataFrame, vars(self)["_rows"])
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What was counted, left out or assumed on the way."""
-        return tuple(vars(self).get("remarks", ()))
+        return tuple(vars(self).get("_remarks", ()))
 
     def to_pandas(self) -> Any:
         """The table as a pandas DataFrame."""
@@ -87,9 +87,9 @@ class Result:
 class Table(Result):
     """A result that is no more than its table and notes."""
 
-    heading: str
-    rows: pl.DataFrame
-    remarks: Sequence[str] = ()
+    _heading: str
+    _rows: pl.DataFrame
+    _remarks: Sequence[str] = ()
 
 
 def with_keys(keys: Sequence[pl.Series], table: pl.DataFrame) -> pl.DataFrame:

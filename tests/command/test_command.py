@@ -15,6 +15,7 @@ from support import RIGHT, ROOT, by_term, close, people
 
 import counterpoise as cp
 from counterpoise.cli import main
+from counterpoise.command import schema
 from counterpoise.command import study as study_file
 from counterpoise.command.starters import toml
 
@@ -174,7 +175,7 @@ VALUES = st.sampled_from(
 )
 KEYS = [
     (name, key)
-    for name, field in study_file.Study.model_fields.items()
+    for name, field in schema.Study.model_fields.items()
     for section in study_file.sections_in(field.annotation)
     for key in section.model_fields
 ]
@@ -190,7 +191,7 @@ NEEDED = {
 @settings(
     max_examples=300, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
-@given(st.sampled_from([*KEYS, *(("", key) for key in study_file.Study.model_fields)]), VALUES)
+@given(st.sampled_from([*KEYS, *(("", key) for key in schema.Study.model_fields)]), VALUES)
 def test_only_our_errors_come_out(monkeypatch, place, value):
     class ReachedError(Exception):
         pass
@@ -204,7 +205,7 @@ def test_only_our_errors_come_out(monkeypatch, place, value):
         **{name: NEEDED.get(name, {}) for name in ("treatment", "outcome", place[0]) if name},
     }
     sections[place[0]] = sections[place[0]] | {place[1]: value}
-    lists = ("censoring", "contrast", "odds_ratios", "joint_test")
+    lists = ("also", "censoring", "contrast", "odds_ratios", "joint_test")
     text = "\n".join(
         (f"[[{name}]]" if name in lists else f"[{name}]" if name else "")
         + "".join(f"\n{key} = {toml(own)}" for key, own in keys.items())

@@ -68,7 +68,7 @@ def single(data, executor):
     weights = cp.weigh(model, estimand="ATT", method="entropy")
     return [
         cp.effect(weights, "y", adjust="x", by="g"),
-        cp.effect(cp.match(model), "y"),
+        cp.effect(cp.match(model, caliper=0.2), "y"),
         cp.effect(cp.subclassify(cp.trim(model)), "y"),
         cp.kaplan_meier(weights, "d", "e"),
         cp.risk_curves(cp.msm("e ~ a + x", weights, family="cox", duration="d")),

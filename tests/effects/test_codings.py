@@ -32,7 +32,7 @@ def test_a_later_model_inherits_the_coding_and_the_cuts(visits):
     )
     model = cp.fit(RIGHT, table, **PANEL, treated="drug", missing="drop")
     loss = cp.fit("dropout() ~ cum(a)", model)
-    assert loss.arm_sizes[1] == table["l"].null_count()
+    assert loss._fit.arm_sizes[1] == table["l"].null_count()
     assert "missing" not in cp.diagnose(cp.weigh(model) * cp.weigh_censoring(loss)).table["check"]
 
 
@@ -62,7 +62,7 @@ def test_a_treatment_of_1_and_2_is_always_named_by_its_own_values(visits):
     with pytest.raises(cp.CounterpoiseError, match="0 is not a strategy"):
         cp.contrast(result, [0, 0, 1, 1])
     once = cp.weigh(cp.fit("a ~ x", people().with_columns(pl.col("a") + 1), treated=2))
-    (shown,) = cp.report(cp.msm("y ~ a", once)).contents.results["contrast"]
+    (shown,) = cp.report(cp.msm("y ~ a", once))._contents.results["contrast"]
     close(shown.table["estimate"], cp.effect(once, "y").table["estimate"])
 
 

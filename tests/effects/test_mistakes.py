@@ -28,6 +28,7 @@ def model(visits):
         ("y ~ C(t) + cum(a)", "~ C(t) + sex", "numerator holds `sex`"),
         ("y ~ C(t) + cum(a)", "~ C(t) + l", "`l`, which changes over time"),
         ("y ~ C(t) + cum(a)", "~ C(t) + a_before", r"baseline\(a_before\)"),
+        ("y ~ C(t) + cum(a) + l", True, "`l` changes over time"),
         ("l ~ C(t) + cum(a)", True, "comes after it"),
         ("end ~ C(t) + cum(a)", True, 'rows="last"'),
     ],
@@ -42,7 +43,6 @@ def test_refusals(model, formula, stabilize, message):
     [
         ("y ~ cum(a)", True, "no time term"),
         ("y ~ C(t) + a", "~ a_lag", "carry-over"),
-        ("y ~ C(t) + cum(a) + l", True, "`l` changes over time"),
     ],
 )
 def test_warnings(model, formula, stabilize, message):
@@ -128,7 +128,7 @@ def test_dropout_sees_histories_that_were_cut(visits):
     holed = visits.with_columns(l=pl.when((pl.col("id") % 9 > 0) | (pl.col("t") != 2)).then("l"))
     treatment = cp.weigh(cp.fit(RIGHT, holed, **PANEL, missing="drop"))
     loss = cp.fit("dropout() ~ l", holed, **PANEL, missing="drop")
-    assert loss.arm_sizes[1] == holed["l"].null_count()
+    assert loss._fit.arm_sizes[1] == holed["l"].null_count()
     assert (treatment * cp.weigh_censoring(loss)).ess > 0
 
 
@@ -140,7 +140,7 @@ def test_rows_after_an_event_are_refused(visits):
         lambda: cp.msm("event ~ cum(a)", weights, family="cox"),
         lambda: cp.msm("event ~ t + cum(a)", weights, family="binomial"),
     ):
-        with pytest.raises(cp.DataError, match="after the person's `event`"):
+        with pytest.raises(cp.DesignError, match="after the person's `event`"):
             analysis()
 
 
@@ -160,7 +160,7 @@ def test_treatment_outside_the_rows_at_risk_must_follow_from_history(visits):
             f"y ~ C(t) + {terms}", cp.weigh(cp.fit("a ~ l + age", table, **PANEL, at_risk=condition))
         )
 
-    with pytest.raises(cp.DesignError, match="depending on `l`"):
+    with pytest.raises(cp.DesignError, match="depends on `l < 0.8`"):
         analyse(visits.with_columns(a=pl.col("a") * (pl.col("l") < 0.8)), "l < 0.8")
     with pytest.raises(cp.DesignError, match=r"baseline\(a\)"):
         analyse(visits, "first()")
@@ -169,7 +169,7 @@ def test_treatment_outside_the_rows_at_risk_must_follow_from_history(visits):
     carried = visits.with_columns(
         a=pl.when(pl.col("l") < 0.8).then("a").forward_fill().fill_null(0).over("id")
     )
-    with pytest.warns(cp.CounterpoiseWarning, match="depends on `l`"):
+    with pytest.raises(cp.DesignError, match="model all the rows"):
         analyse(carried, "l < 0.8")
 
 
@@ -178,8 +178,8 @@ def test_an_event_is_not_an_end_of_study_outcome_or_a_mean():
         pl.col("a").first().over("id"), ever=pl.col("event").max().over("id")
     )
     weights = cp.weigh(cp.fit("a ~ l", table, **PANEL, at_risk="first()"))
-    for outcome in ("event", "ever"):
-        with pytest.raises(cp.DesignError, match="survivors only"):
+    for outcome, message in (("event", "survivors only"), ("ever", 'kind="event"')):
+        with pytest.raises(cp.DesignError, match=message):
             cp.effect(weights, outcome)
     with pytest.raises(cp.OptionError, match="risk_curves"):
         cp.contrast(cp.msm("event ~ a + t", weights))
@@ -200,7 +200,9 @@ def test_a_weaker_form_of_the_numerator_is_refused(numerator, terms):
 
 def test_time_since_entry_counts_as_time(visits):
     late = visits.with_columns(t=pl.col("t") + pl.col("id") % 3, visit=pl.col("t"))
-    weights = cp.weigh(cp.fit("a ~ C(visit) * l + lag(a)", late, **PANEL), stabilize="~ C(visit) + lag(a)")
+    weights = cp.weigh(
+        cp.fit("a ~ C(visit) * l + lag(a)", late, **PANEL, entry="delayed"), stabilize="~ C(visit) + lag(a)"
+    )
     close(
         cp.msm("y ~ C(visit) + cum(a)", weights).table["estimate"],
         cp.msm("y ~ C(t) + cum(a)", cp.weigh(cp.fit("a ~ C(t) * l + lag(a)", visits, **PANEL))).table[
@@ -295,8 +297,9 @@ def test_a_strategy_cannot_set_what_was_not_weighted_or_recomputed(visits):
     with pytest.raises(cp.CounterpoiseError, match="sets the first treatment"):
         cp.contrast(cp.msm("y ~ C(t) + cum(a) + baseline(a)", late))
     weights = cp.weigh(cp.fit(RIGHT, visits, **PANEL))
+    staggered = cp.fit(RIGHT, visits.filter(pl.col("t") >= pl.col("id") % 2), **PANEL, entry="delayed")
     with pytest.raises(cp.CounterpoiseError, match="time of entry"):
-        cp.contrast(cp.msm("y ~ C(t) + cum(a) * baseline(t)", weights))
+        cp.contrast(cp.msm("y ~ C(t) + cum(a) * baseline(t)", cp.weigh(staggered)))
     with pytest.raises(cp.CounterpoiseError, match="carry-over"):
         cp.msm("y ~ C(t) + a + baseline(a)", weights)
 
@@ -305,14 +308,14 @@ def test_a_column_made_from_the_one_treatment_is_not_a_covariate():
     table = people().with_columns(
         az=pl.col("a") * pl.col("z"), xx=pl.col("x") ** 2, xz=pl.col("x") * pl.col("z")
     )
-    arms, dose = cp.weigh(cp.fit("a ~ x", table)), cp.weigh(cp.fit("x ~ g", table, family="gaussian"))
+    arms, dose = cp.weigh(cp.fit("a ~ x + z", table)), cp.weigh(cp.fit("x ~ g + z", table, family="gaussian"))
     for call in (
         lambda: cp.contrast(cp.msm("y ~ a + z + az", arms)),
         lambda: cp.effect(arms, "y", adjust="a + z + az"),
         lambda: cp.contrast(cp.msm("y ~ x + xx", dose), 1, 0),
         lambda: cp.contrast(cp.msm("y ~ x + z + xz", dose), 1, 0),
     ):
-        with pytest.raises(cp.CounterpoiseError, match="looks computed from"):
+        with pytest.raises(cp.CounterpoiseError, match="computed from"):
             call()
     assert cp.contrast(cp.msm("y ~ x * z", dose), 1, 0).table.height == 3
 

@@ -42,7 +42,9 @@ def test_risk_curves(family):
     close(curves.table["estimate"], 1 - np.concatenate(survival), 0.08)
     if family == "binomial":
         covers(curves.table, 1 - np.concatenate(survival))
-        covers(curves.at().table.filter(measure="restricted_mean"), [1 + own[:-1].sum() for own in survival])
+        ends = [np.append(1, own) for own in survival]
+        areas = [(np.diff(own) / np.diff(np.log(own))).sum() for own in ends]
+        covers(curves.at().table.filter(measure="restricted_mean"), areas)
 
 
 def test_kaplan_meier_by_hand():

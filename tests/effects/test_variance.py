@@ -55,12 +55,15 @@ SHORT = (
     people(45, seed=1).with_row_index("id").with_columns(d=pl.col("y").abs().round(), e=pl.col("id") % 3 > 0)
 )
 CASES = {
-    "contrast": (LONG, lambda t: cp.contrast(cp.msm("y ~ t + cum(a) * age", long_weights(t))).table),
+    "contrast": (
+        LONG,
+        lambda t: cp.contrast(cp.msm("y ~ t + cum(a) * baseline(age)", long_weights(t))).table,
+    ),
     "curves": (
         EVENTS,
         lambda t: (
             cp.risk_curves(
-                cp.msm("event ~ t + a + age", long_weights(t, "dropout(event)"), family="binomial")
+                cp.msm("event ~ t + a + baseline(age)", long_weights(t, "dropout(event)"), family="binomial")
             ).table
         ),
     ),
@@ -68,7 +71,7 @@ CASES = {
     "cox curves": (
         SHORT,
         lambda t: cp.risk_curves(
-            cp.msm("e ~ a + z", short_weights(t), family="cox", duration="d")
+            cp.msm("e ~ a + baseline(z)", short_weights(t), family="cox", duration="d")
         ).comparisons.filter(measure="restricted_mean"),
     ),
     "kaplan-meier": (

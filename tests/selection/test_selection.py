@@ -65,7 +65,7 @@ def test_comparison(start):
 def test_smoothing_collapses_a_constant_slope():
     tables = [cp.simulate(1500, times=12, noise=1, seed=seed) for seed in range(7)]
     models = [cp.fit("a ~ C(t) * (l + x1) + lag(a)", table, **PANEL, method="smooth") for table in tables]
-    changing, constant = np.median([model.fitted.smoothing.degrees for model in models], axis=0)
+    changing, constant = np.median([model._fit.fitted.smoothing.degrees for model in models], axis=0)
     assert constant < 1.5 < 4 < changing < 12
     model = models[2]
     close(np.log(cp.odds_ratios(model, "l").table["estimate"]), np.linspace(0.8, -0.4, 12), 0, 0.15)

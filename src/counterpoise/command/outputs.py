@@ -31,11 +31,11 @@ class Wanted(NamedTuple):
 
 def tables_of(report: Report) -> Iterator[tuple[str, pl.DataFrame]]:
     """Every table, under its function's name."""
-    for name, results in report.contents.results.items():
+    for name, results in report._contents.results.items():
         for result in results:
             table = result.table
             if name.startswith("censoring"):
-                fitted = result.fitted if name == "censoring_fit" else result.cells.covariates.fitted
+                fitted = result._fit.fitted if name == "censoring_fit" else result._cells.covariates.fitted
                 table = table.with_columns(response=pl.lit(fitted.response.node.text))
             yield name, table
             if isinstance(result, RiskCurves):
@@ -52,13 +52,13 @@ def results_of(report: Report, files: Collection[str]) -> dict[str, Any]:
         results.setdefault(name, []).extend(finite.to_dicts())
     notes = {
         name: list(dict.fromkeys(note for own in found for note in own.notes))
-        for name, found in report.contents.results.items()
+        for name, found in report._contents.results.items()
     }
     about = {
-        "provenance": report.provenance,
-        "study": report.study,
+        "provenance": report._provenance,
+        "study": report._study,
         "notes": notes,
-        "absent": report.contents.absent,
+        "absent": report._contents.absent,
         "files": sorted(files),
     }
     return results | {"about": about}
@@ -143,11 +143,11 @@ def _write_all(report: Report, folder: Path, wanted: Wanted) -> None:
         return folder / kind / f"{name}{f'-{seen[kind + name]}' if seen[kind + name] > 1 else ''}.{suffix}"
 
     report.save(folder / "report.html")
-    for name in ["weights.parquet", *["weights.csv"] * wanted.weights_csv]:
-        report.contents.weights.save(folder / name)
+    for name in ("weights.parquet", "weights.csv") if wanted.weights_csv else ("weights.parquet",):
+        report._contents.weights.save(folder / name)
     for name, table in tables_of(report) if wanted.tables else ():
         for_spreadsheets(table).write_csv(fresh("tables", name, "csv"), include_bom=True)
-    for exhibit in (exhibit for section in report.sections for exhibit in section.exhibits):
+    for exhibit in (exhibit for section in report._sections for exhibit in section.exhibits):
         if wanted.plots and exhibit.draw:
             fresh("plots", exhibit.name, wanted.plots).write_bytes(style.render(exhibit.draw(), wanted.plots))
     files = [

@@ -47,7 +47,7 @@ class ClusterStore(RegroupedStore):
         self.client.gather(self.client.map(len, holdings, pure=False))  # raises any worker's error here
         self.holdings = holdings
 
-    def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
+    def run(self, task: Callable[[Partition], T], partitions: Sequence[int]) -> Iterator[T]:
         visit = partial(_visit, task, self.times, self.levels)
         pending = deque(self.client.map(visit, [self.holdings[index] for index in partitions], pure=False))
         while pending:

@@ -2,32 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.progress import tracked
 from counterpoise.data.stores import STREAM_ABOVE_ROWS, Local, MemoryStore, Panel, Store, hash_ids, mix
+from counterpoise.data.times import Times
 from counterpoise.entry import serial_blas
 from counterpoise.errors import DataError, OptionError
 from counterpoise.reading.files import open_source
 from counterpoise.reading.sources import JoinedSource, has
+from counterpoise.reading.values import Levels
 from counterpoise.result import Array
 
 T = TypeVar("T")
 
 
+class Enrolment(NamedTuple):
+    """Who is in the study and on which clock, as `fit` was told."""
+
+    subset: str | None = None
+    entry: str | None = None
+    end: str | None = None
+
+
+EVERYONE = Enrolment()
+
+
 class Cohort:
     """People split into partitions. Tasks are sent to the partitions, so they must not hold the cohort."""
 
-    def __init__(self, store: Store, executor: Any) -> None:
-        self.store, self.executor = store, executor
+    def __init__(
+        self, store: Store, executor: Any, enrolment: Enrolment = EVERYONE, whole: Cohort | None = None
+    ) -> None:
+        self.store, self.executor, self.enrolment, self._whole = store, executor, enrolment, whole
         self.source, self.id, self.time, self.times = store.source, store.id, store.time, store.times
-        self.n_rows = store.source.n_rows
-        self.n_people, self.gaps = self.total(lambda part: (part.n_people, part.layout.gaps))
+        self.n_rows, self.n_people, self.gaps = self.total(lambda part: (len(part), part.n_people, part.gaps))
+
+    @property
+    def whole(self) -> Cohort:
+        """The table as it was read, before enrolment."""
+        return self._whole or self
 
     def require(self, names: Iterable[str]) -> None:
         """Load whichever of these columns the partitions lack."""
@@ -46,12 +65,12 @@ class Cohort:
         """The sum of the partitions' results."""
         return reduce(add, self.map(task, only))
 
-    def gather(self, task: Callable[[Partition], Array], into: Array | None = None) -> Array:
-        """Values on every row (the last axis), in the caller's row order."""
+    def gather(self, task: Callable[[Partition], Array], into: Array | None = None, fill: float = 0) -> Array:
+        """Values on every row (the last axis), in the caller's order; `fill` outside the subset."""
         gathered = np.empty(0) if into is None else into
         for rows, values in self.map(lambda part: (part.layout.source_rows, task(part))):
             if not gathered.size:
-                gathered = np.empty((*values.shape[:-1], self.n_rows), dtype=values.dtype)
+                gathered = np.full((*values.shape[:-1], self.source.n_rows), fill, dtype=values.dtype)
             gathered[..., rows] = values
         return gathered
 
@@ -88,7 +107,7 @@ def open_cohort(
     time: str | None,
     names: Sequence[str],
     executor: Any,
-    like: Cohort | None = None,
+    like: tuple[Times | None, Mapping[str, Levels]] | None = None,
 ) -> Cohort:
     """Read, validate and partition the user's table. `like` imposes a cohort's times and levels."""
     for option, name in (("id", id), ("time", time)):
@@ -110,7 +129,7 @@ def open_cohort(
         source.find(name)
     if source.n_rows == 0:
         raise DataError("The data has no rows. Check the file, and any filter applied to it.")
-    imposed = (like.times, like.store.levels) if like else (None, {})
+    imposed = like or (None, {})
     return Cohort(_store(Panel(source, id, time, *imposed), names, executor), executor)
 
 

@@ -93,7 +93,7 @@ class DiskStore(RegroupedStore):
             np.memmap(self.folder / f"{index}-{self.loaded.index(name)}", self._types[index, name], "r")
         )
 
-    def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
+    def run(self, task: Callable[[Partition], T], partitions: Sequence[int]) -> Iterator[T]:
         def visit(index: int) -> T:
             return task(
                 Partition(self._read(index, "layout"), self.times, self.levels, partial(self._column, index))

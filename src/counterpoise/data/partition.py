@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.times import Times
-from counterpoise.errors import DataError
+from counterpoise.errors import EXAMPLE, DataError
 from counterpoise.reading.values import Labels, Levels, Values, is_text
 from counterpoise.result import Array
 
@@ -35,7 +35,7 @@ class Layout:
     bounds: Array  # the rows of time t are bounds[t]:bounds[t + 1]
     person: Array
     ids: pl.Series  # one for each person
-    gaps: int = 0  # people who skip a time
+    gaps: int | None = None  # how many people skip a time, if that was counted
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +166,8 @@ class Partition:
 
     def cum(self, values: Array) -> Array:
         """Each person's running sum, this row included."""
+        if len(self) == self.n_people:
+            return values.astype(float)
         held, running = np.zeros(self.n_people), np.empty(len(self))
         for step in self.rows.steps:
             held[step.people] += values[step.rows]
@@ -189,6 +191,30 @@ class Partition:
         """For each row, its person's first row."""
         return self.first_rows[self.rows.person]
 
+    @cached_property
+    def planned_ends(self) -> Array:
+        """Which rows were not meant to have another after them."""
+        return np.asarray(np.arange(len(self)) >= self.rows.bounds[-2])
+
+    @property
+    def gaps(self) -> int:
+        """How many people skip a time."""
+        counted = self.layout.gaps
+        return len(np.unique(self.rows.person[self.after_gap()])) if counted is None else counted
+
+    def lead(self, values: Array, fill: float = 0) -> Array:
+        """Each person's value on their next row."""
+        held = np.full(self.n_people, fill, dtype=values.dtype)
+        led = np.empty_like(values)
+        for step in reversed(self.rows.steps):
+            led[step.rows] = held[step.people]
+            held[step.people] = values[step.rows]
+        return led
+
+    def per_person(self, values: Array) -> Array:
+        """On each row, its person's total over all their rows."""
+        return np.asarray(self.sum_by_person(self.rows, values)[self.rows.person])
+
     def is_first(self) -> Array:
         """Which rows are a person's first."""
         first = np.zeros(len(self), dtype=bool)
@@ -202,8 +228,9 @@ class Partition:
 
     def is_last(self, kept: Array | None = None) -> Array:
         """Which rows are a person's last, or the last of those kept."""
-        kept = np.ones(len(self), dtype=bool) if kept is None else kept
-        return np.asarray(kept & (self.cum(kept) == self.sum_by_person(self.rows, kept)[self.rows.person]))
+        if kept is None:
+            return ~self.lead(np.ones(len(self), dtype=bool))
+        return np.asarray(kept & (self.cum(kept) == self.per_person(kept)))
 
     def describe_row(self, row: int) -> str:
         """A row as an error message names it."""
@@ -241,7 +268,7 @@ def arrange(
         if ids is not None:
             refuse_repeats(ids)
         names = pl.Series("row", source_rows) if ids is None else ids
-        return Layout(source_rows, np.array([0, n]), np.arange(n), names), slice(None)
+        return Layout(source_rows, np.array([0, n]), np.arange(n), names, 0), slice(None)
 
     ids = pl.Series("row", source_rows) if ids is None else ids
     person, names = _number_people(ids)
@@ -289,8 +316,9 @@ def refuse_repeats(ids: pl.Series) -> None:
     if ids.n_unique() < len(ids):
         repeated = ids.filter(ids.is_duplicated())
         raise DataError(
-            f"`{ids.name}` repeats on at least {len(repeated):,} rows, for example {repeated[0]}. "
-            "Give time= for long data, or keep one row per person."
+            f"`{ids.name}` repeats on at least {len(repeated):,} rows{EXAMPLE}. "
+            "Give time= for long data, or keep one row per person.",
+            str(repeated[0]),
         )
 
 
@@ -299,6 +327,7 @@ def _duplicate_error(ids: pl.Series, visits: pl.Series) -> DataError:
     repeated = keys.filter(keys.is_duplicated())
     person, time = repeated.row(0)
     return DataError(
-        f"At least {repeated.height:,} rows share their `{ids.name}` and `{visits.name}` with another row, "
-        f"for example person {person} at time {time}. Keep one row per person and time."
+        f"At least {repeated.height:,} rows share their `{ids.name}` and `{visits.name}` with another row"
+        f"{EXAMPLE}. Keep one row per person and time.",
+        f"person {person} at time {time}",
     )

@@ -18,7 +18,7 @@ from counterpoise.data.partition import Partition, arrange, comes_in_runs, refus
 from counterpoise.data.times import ONE_TIME, Times, distinct, learn_times
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, count
-from counterpoise.reading.sources import Source
+from counterpoise.reading.sources import DataSource
 from counterpoise.reading.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.result import Array
 
@@ -164,7 +164,7 @@ def checksum(frame: pl.DataFrame, first_row: int = 0) -> int:
 class Panel(NamedTuple):
     """A table, the columns that index it, and any times and levels imposed on it by another cohort."""
 
-    source: Source
+    source: DataSource
     id: str | None
     time: str | None
     times: Times | None
@@ -209,7 +209,7 @@ class Store:
         """The ids and times, in the row order that the partitions were made from."""
         raise NotImplementedError
 
-    def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
+    def run(self, task: Callable[[Partition], T], partitions: Sequence[int]) -> Iterator[T]:
         """Run a task on each partition, and yield the results in order."""
         raise NotImplementedError
 
@@ -283,7 +283,7 @@ class MemoryStore(Store):
     def key_pieces(self) -> Iterator[pl.DataFrame]:
         return self._anchor.iter_slices(4 * PARTITION_ROWS)
 
-    def run(self, task: Callable[[Partition], T], partitions: range) -> Iterator[T]:
+    def run(self, task: Callable[[Partition], T], partitions: Sequence[int]) -> Iterator[T]:
         return self.settings.run(task, [self.partitions[index] for index in partitions])
 
 

@@ -5,33 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
+from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.diagnostics import balance_plots
 from counterpoise.diagnostics.covariates import MOST_CROSSED_LEVELS, Covariates, covariates_of, read_factors
 from counterpoise.diagnostics.distributions import distributions, merged
-from counterpoise.diagnostics.imbalance import (
-    DENOMINATORS,
-    LARGE,
-    arm_pairs,
-)
-from counterpoise.diagnostics.judged import source_of
+from counterpoise.diagnostics.imbalance import LARGE, Denominator, arm_pairs
+from counterpoise.diagnostics.judged import Weighting, source_of
 from counterpoise.diagnostics.measure import (
     arm_columns,
     measure,
 )
 from counterpoise.diagnostics.moments import BASE, Cells
-from counterpoise.entry import check_number, expect, public
+from counterpoise.entry import check_number, public
 from counterpoise.errors import OptionError, check_choice, count
 from counterpoise.formula.expression import Node, call, parse_expression
 from counterpoise.models.model import Model
-from counterpoise.models.variables import Variable, find_roles
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.models.roles import FIXED, Role, find_roles
+from counterpoise.models.variables import Variable
+from counterpoise.notes import Note
 from counterpoise.result import Array, Result, Table, with_keys
-from counterpoise.weighting.weights import Weights
+from counterpoise.weighting.scheme import Scheme
+from counterpoise.weighting.weights import Weights, scheme_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,27 +42,27 @@ class Balance(Result):
     `flagged` marks a difference that is large, and beyond the sampling noise of a table this size.
     """
 
-    heading: str
-    rows: pl.DataFrame
-    remarks: Sequence[str]
-    weights: Weights
-    cells: Cells
-    threshold: float
+    _heading: str
+    _rows: pl.DataFrame
+    _remarks: Sequence[str]
+    _cohort: Cohort
+    _cells: Cells
+    _threshold: float
 
     @property
-    def measure(self) -> str:
+    def _measure(self) -> str:
         """The column that holds the imbalance: "smd", or "correlation" for a dose."""
-        return "smd" if "smd" in self.rows.columns else "correlation"
+        return "smd" if "smd" in self._rows.columns else "correlation"
 
     @cached_property
     def worst(self) -> Table:
         """For each term, the row with the largest imbalance after weighting, and its largest before."""
-        after, before = pl.col(self.measure).abs().fill_null(-1), pl.col(f"{self.measure}_unweighted")
-        rows = self.rows.with_columns(
+        after, before = pl.col(self._measure).abs().fill_null(-1), pl.col(f"{self._measure}_unweighted")
+        rows = self._rows.with_columns(
             before.get(before.abs().fill_null(-1).arg_max()).over("term"),
             pl.col("flagged").any().over("term"),
         ).filter(pl.int_range(pl.len()).over("term") == after.arg_max().over("term"))
-        order = {term: i for i, term in enumerate(self.rows["term"].unique(maintain_order=True))}
+        order = {term: i for i, term in enumerate(self._rows["term"].unique(maintain_order=True))}
         rows = rows.sort(pl.col("term").replace_strict(order)).drop(
             pl.selectors.starts_with("mean_") & pl.selectors.float()
         )
@@ -72,23 +73,23 @@ class Balance(Result):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw a Love plot for one decision, and a heat map for many."""
-        return self.plot_love(ax) if self.cells.covariates.pooled else self.plot_heatmap(ax)
+        return self.plot_love(ax) if self._cells.covariates.pooled else self.plot_heatmap(ax)
 
     def plot_love(self, ax: Any = None) -> Any:
         """Draw each term's worst imbalance, before and after weighting."""
         return balance_plots.love(
-            self.worst.table, self.measure, self.threshold, self.rows.height > self.worst.table.height, ax
+            self.worst.table, self._measure, self._threshold, self._rows.height > self.worst.table.height, ax
         )
 
     def plot_heatmap(self, ax: Any = None) -> Any:
         """Draw the imbalance of each term at each time."""
-        if self.cells.covariates.pooled:
+        if self._cells.covariates.pooled:
             raise OptionError("A heat map needs repeated decisions. Use .plot().")
-        return balance_plots.heatmap(self.rows, self.measure, self.weights.cohort.times, ax)
+        return balance_plots.heatmap(self._rows, self._measure, self._cohort.times, ax)
 
     def plot_distribution(self, term: str, *, time: Any = None, ax: Any = None) -> Any:
         """Draw a covariate's distribution by arm, before and after weighting, at one time or over all."""
-        covariates, cohort = self.cells.covariates, self.weights.cohort
+        covariates, cohort = self._cells.covariates, self._cohort
         names, arms = [own.name for own in covariates.columns], covariates.fitted.response.arms
         check_choice("term", term, names)
         if not arms:
@@ -102,7 +103,7 @@ class Balance(Result):
                 yield own if level is None else (own == level).astype(float)
 
         curves = []
-        for weights in (covariates.fitted.sampling, self.cells.weights):
+        for weights in (covariates.fitted.sampling, self._cells.weights):
             found = distributions(cohort, Cells(covariates, weights), values, 200)
             if not found:
                 raise OptionError(f"Nobody is at risk at time {time}. Choose another.")
@@ -119,9 +120,9 @@ def balance(
     by: str | None = None,
     history: int = 0,
     model: Model | None = None,
-    weighting: str = "decision",
-    denominator: str | None = None,
-    binary: str = "standardized",
+    weighting: Weighting = "decision",
+    denominator: Denominator | None = None,
+    binary: Literal["standardized", "raw"] = "standardized",
     center: bool = True,
     threshold: float = LARGE,
 ) -> Balance:
@@ -139,7 +140,7 @@ def balance(
     history : int
         Add this many earlier values of each covariate that changes over time.
     model : Model, optional
-        A censoring model behind the weights, to judge in place of the treatment model.
+        A censoring model, or a second treatment model, to judge in place of the main one.
     weighting : {"decision", "cumulative", "final"}
         ``"decision"`` is the weight through the previous row times this row's unstabilised factor.
     denominator : {"pooled", "treated", "control", "all", "weighted", "hedges"}, optional
@@ -163,13 +164,11 @@ def balance(
     >>> cp.balance(cp.weigh(model)).worst.table["term", "flagged"].row(0)
     ('l', True)
     """
-    expect(weights, Weights, "weights from cp.weigh (or cp.from_values, for weights made elsewhere)")
-    check_choice("binary", binary, ("standardized", "raw"))
-    check_choice("denominator", denominator or "pooled", DENOMINATORS)
+    scheme = scheme_of(weights)
     check_number("history", history, 0, 100, whole=True)
     check_number("threshold", threshold, 0, 1e6)
-    cohort, source = weights.cohort, source_of(weights, model)
-    response = source.model.fitted.response
+    cohort, source = scheme.cohort, source_of(scheme, model)
+    response = source.fitted.response
     if not response.arms and (denominator or binary == "raw"):
         raise OptionError(
             "A dose is judged by correlations, so denominator= and binary= do not apply. Leave them out."
@@ -180,9 +179,9 @@ def balance(
         chosen = covariates_of(source.model, cohort, factors, _earlier(source.model, chosen, history))
     if not chosen.columns:
         raise OptionError("There is no covariate to compare. Name some with covariates=.")
-    subgroup = _subgroup(source.model, weights, by)
+    subgroup = _subgroup(source.model, scheme, by)
     found = measure(
-        weights,
+        scheme,
         source,
         chosen,
         interactions,
@@ -193,12 +192,12 @@ def balance(
         center=center,
     )
 
-    notes = [f"flagged marks an imbalance above {threshold:g} that is also beyond sampling noise."]
+    notes: list[str] = [f"flagged marks an imbalance above {threshold:g} that is also beyond sampling noise."]
     imbalance, cells = found.imbalance, found.cells
     name = "smd" if response.arms else "correlation"
     columns = {f"{name}_unweighted": imbalance.before, name: imbalance.after}
     if response.arms:
-        columns |= arm_columns(weights, found, center, notes)
+        columns |= arm_columns(scheme, found, center, notes)
     group, pair, term = np.indices(imbalance.after.shape).reshape(3, -1)
     table = pl.DataFrame(
         {"term": np.array(found.names)[term], **{key: v.ravel() for key, v in columns.items()}},
@@ -229,18 +228,18 @@ def balance(
     if interactions and len(cells.covariates.crossed) < len(cells.covariates.columns):
         notes.append(f"Categories with more than {MOST_CROSSED_LEVELS} levels are left out of the products.")
     if len(sizes) > 1 or imbalance.after.shape[1] > 1:
-        notes.append("Each term is printed where it is worst; .table has every row.")
+        notes.append(Note("Each term is printed where it is worst; .table has every row.", "table"))
     return Balance(
         f"Balance for `{response.node.text}`",
         with_keys(keys, table).filter(shown),
         notes,
-        weights,
+        cohort,
         cells,
         threshold,
     )
 
 
-def _earlier(model: Model, covariates: Covariates, depth: int) -> list[Node]:
+def _earlier(model: ModelFit, covariates: Covariates, depth: int) -> list[Node]:
     cohort = model.cohort
     if cohort.time is None:
         raise OptionError("history= needs long data. Leave it out.")
@@ -251,19 +250,19 @@ def _earlier(model: Model, covariates: Covariates, depth: int) -> list[Node]:
         (parse_expression(f"lag({v.node.source}{f', {k}' if k > 1 else ''})"), v.is_category)
         for v in covariates.variables
         for k in range(1, depth + 1)
-        if roles[v.node].kind not in ("baseline", "time") and v.node.op != "missing"
+        if roles[v.node] not in (*FIXED, Role.TIME) and v.node.op != "missing"
     ]
     return [call("C", lag) if is_category else lag for lag, is_category in lags]
 
 
-def _subgroup(model: Model, weights: Weights, by: str | None) -> Variable | None:
+def _subgroup(model: ModelFit, scheme: Scheme, by: str | None) -> Variable | None:
     if by is None:
         return None
-    factors = read_factors(weights.cohort, by)
-    if len(factors) != 1 or factors[0].columns == [weights.cohort.time]:
+    factors = read_factors(scheme.cohort, by)
+    if len(factors) != 1 or factors[0].columns == [scheme.cohort.time]:
         raise OptionError("by= takes one column other than the time, by which the table is always split.")
     (variable,) = covariates_of(
-        model, weights.cohort, [factors[0] if factors[0].op == "C" else call("C", factors[0])]
+        model, scheme.cohort, [factors[0] if factors[0].op == "C" else call("C", factors[0])]
     ).variables
     if variable.levels and len(variable.levels.names) > 50:
         raise OptionError(f'`{by}` has more than 50 levels. Group them, as in by="I({by} > 0)".')

@@ -18,10 +18,10 @@ from counterpoise.diagnostics.covariates import Covariates, covariates_of, read_
 from counterpoise.diagnostics.imbalance import LARGE, critical_value
 from counterpoise.entry import check_number, public
 from counterpoise.formula.matrix import pieces
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, observed_fit
+from counterpoise.notes import Note
 from counterpoise.reading.values import show
 from counterpoise.result import Z_95, Array, Result, with_keys
-from counterpoise.weighting.weigh import need_response
 
 SCORE = "fitted score"
 
@@ -41,21 +41,23 @@ class Calibration(Result):
     `flagged` marks a gap that is both large and beyond sampling noise, allowing for the size of the table.
     """
 
-    heading: str
-    rows: pl.DataFrame
-    remarks: Sequence[str]
+    _heading: str
+    _rows: pl.DataFrame
+    _remarks: Sequence[str]
 
     def summary(self) -> pl.DataFrame:
-        return self.rows.sort(pl.col("flagged"), pl.col("z").abs(), descending=True, nulls_last=True).head(12)
+        return self._rows.sort(pl.col("flagged"), pl.col("z").abs(), descending=True, nulls_last=True).head(
+            12
+        )
 
     def plot(self, ax: Any = None) -> Any:
         """Draw observed against fitted for every stratum, and name the worst."""
         from counterpoise import style
 
-        usual, flagged = self.rows.filter(~pl.col("flagged")), self.summary().filter("flagged")
+        usual, flagged = self._rows.filter(~pl.col("flagged")), self.summary().filter("flagged")
         usual = usual.gather_every(1 + usual.height // 1500)
         with style.canvas(ax, 4.2) as ax:
-            sizes = 8 + 40 * usual["n"].to_numpy() / self.rows["n"].to_numpy().max()
+            sizes = 8 + 40 * usual["n"].to_numpy() / self._rows["n"].to_numpy().max()
             ax.scatter(
                 usual["fitted"],
                 usual["observed"],
@@ -65,7 +67,7 @@ class Calibration(Result):
                 linewidths=0,
                 label="Stratum",
             )
-            marked = self.rows.filter("flagged").head(500)
+            marked = self._rows.filter("flagged").head(500)
             if marked.height:
                 ax.vlines(
                     marked["fitted"],
@@ -87,9 +89,9 @@ class Calibration(Result):
                 ax.annotate(str(rank), (row["fitted"], row["observed"]), (4, 2), textcoords="offset points")
                 where = "".join(f", {key} = {show(row[key])}" for key in keys)
                 ax.plot([], [], " ", label=style.label(f"{rank}: {row['term']} {row['level']}{where}", 26))
-            centre = float(self.rows["fitted"].to_numpy().mean())
+            centre = float(self._rows["fitted"].to_numpy().mean())
             ax.axline((centre, centre), slope=1, color=style.GREY, linewidth=0.8)
-            ax.set(xlabel="Fitted", ylabel="Observed", title=style.label(self.heading, 60))
+            ax.set(xlabel="Fitted", ylabel="Observed", title=style.label(self._heading, 60))
             style.legend(ax)
             return ax.figure
 
@@ -139,7 +141,7 @@ def stratify(cohort: Cohort, covariates: Covariates, groups: int, with_score: bo
 
     def sums(part: Partition) -> Array:
         (observed, expected), base = observed_and_fitted(part), fitted.sampling(part)
-        variance = expected * (1 - expected) if arms else np.full_like(expected, fitted.dispersion)
+        variance = expected * (1 - expected) if arms else fitted.variances(part)[None]
         if arm_weights is not None:
             own_arm = arm_weights[len(arms) == 2 :, None] * expected
             other_arms = arm_weights @ fitted.shares(part) - own_arm
@@ -239,20 +241,21 @@ def calibration(model: Model, *, by: str | Sequence[str] | None = None, groups: 
     >>> cp.calibration(model, by="l").table["flagged"].any()
     True
     """
-    need_response(model)
+    fit = observed_fit(model)
     check_number("groups", groups, 2, 100, whole=True)
-    factors = None if by is None else read_factors(model.cohort, by)
-    covariates, response = covariates_of(model, model.cohort, factors), model.fitted.response
-    strata = stratify(model.cohort, covariates, groups, by is None or not covariates.variables)
-    columns = judge(strata.sums, None if response.arms else model.fitted.dispersion)
+    factors = None if by is None else read_factors(fit.cohort, by)
+    covariates, response = covariates_of(fit, fit.cohort, factors), fit.fitted.response
+    strata = stratify(fit.cohort, covariates, groups, by is None or not covariates.variables)
+    columns = judge(strata.sums, None if response.arms else fit.fitted.dispersion)
     arm, group, stratum = np.indices(strata.sums.shape[1:]).reshape(3, -1)
     named = {"term": np.array(strata.terms)[stratum], "level": np.array(strata.levels)[stratum]}
     table = pl.DataFrame(named | {name: values.ravel() for name, values in columns.items()}, nan_to_null=True)
     if len(response.arms) > 2:
         table.insert_column(0, pl.Series("arm", response.arms).gather(arm))
     table = with_keys(covariates.group_keys(group), table).filter(pl.col("n") > 0)
-    note = (
+    note = Note(
         f"The strata that fit worst are printed; .table has all {table.height:,}, of which "
-        f"{table['flagged'].sum():,} are flagged."
+        f"{table['flagged'].sum():,} are flagged.",
+        "table",
     )
     return Calibration(f"Calibration of the model of `{response.node.text}`", table, [note])

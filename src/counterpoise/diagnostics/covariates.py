@@ -20,7 +20,7 @@ from counterpoise.formula.sample import Sample, refuse_missing, take_census
 from counterpoise.formula.terms import parse_formula
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.missing import filled_in
-from counterpoise.models.model import Model
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.models.variables import Variable, describe_variables
 from counterpoise.result import Array
 
@@ -158,7 +158,7 @@ def read_factors(cohort: Cohort, given: str | Sequence[str]) -> list[Node]:
 
 
 def covariates_of(
-    model: Model,
+    model: ModelFit,
     cohort: Cohort,
     factors: Sequence[Node] | None = None,
     extra: Sequence[Node] = (),

@@ -5,27 +5,33 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from counterpoise.data.partition import Partition
 from counterpoise.diagnostics.imbalance import LARGE
 from counterpoise.diagnostics.misfit import (
     Finding,
     misfit,
 )
 from counterpoise.diagnostics.overlap import overlap
-from counterpoise.diagnostics.positivity import failures
-from counterpoise.entry import expect, public
+from counterpoise.entry import public
 from counterpoise.errors import count, printable
-from counterpoise.formula.expression import column
+from counterpoise.formula.expression import outcome_named
+from counterpoise.formula.sample import Sample
 from counterpoise.models.model import Model
-from counterpoise.result import Array, Table
-from counterpoise.weighting.recipes import TREATMENT
-from counterpoise.weighting.weigh import focal_arm
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.notes import about, setting
+from counterpoise.protocol.exits import unmodelled_exits
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.links import count_exits
+from counterpoise.protocol.positivity import failure
+from counterpoise.protocol.protocol import Source
+from counterpoise.result import Table
+from counterpoise.weighting.scheme import Scheme
+from counterpoise.weighting.weights import Weights, scheme_of
 
 SEVERITIES = ("problem", "warning", "note")
 _CAVEAT = (
@@ -40,33 +46,33 @@ class Findings(Table):
     @property
     def has_problem(self) -> bool:
         """Whether any finding is both large and beyond sampling noise."""
-        return "problem" in self.rows["severity"]
+        return "problem" in self._rows["severity"]
 
     def __repr__(self) -> str:
         lines = [
             textwrap.fill(
                 f"{severity.upper():8} {check}: {printable(message)}", 100, subsequent_indent=" " * 9
             )
-            for severity, check, message in self.rows.iter_rows()
+            for severity, check, message in self._rows.iter_rows()
         ]
-        return "\n\n".join(part for part in (self.heading, "\n".join(lines), *self.remarks) if part)
+        return "\n\n".join(part for part in (self._heading, "\n".join(lines), *self._remarks) if part)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw how many findings each check gave."""
         from counterpoise import style
 
-        checks = self.rows["check"].unique(maintain_order=True).to_list()
+        checks = self._rows["check"].unique(maintain_order=True).to_list()
         with style.canvas(ax, style.height_for(checks) + 0.3) as ax:
             start = np.zeros(len(checks))
             for severity, colour in zip(SEVERITIES, (style.RED, style.ORANGE, style.GREY), strict=True):
-                sizes = [self.rows.filter(check=check, severity=severity).height for check in checks]
+                sizes = [self._rows.filter(check=check, severity=severity).height for check in checks]
                 ax.barh(range(len(checks)), sizes, left=start, color=colour, label=severity)
                 start += sizes
             style.row_labels(ax, checks)
             ax.set(
                 xlabel="Findings",
                 xticks=range(int(start.max(initial=1)) + 1),
-                title=self.heading,
+                title=self._heading,
             )
             style.legend(ax)
             return ax.figure
@@ -94,23 +100,19 @@ def diagnose(weights: Weights, *, event: str | None = None) -> Findings:
     >>> "add `C(t):l`" in cp.diagnose(cp.weigh(model)).table["message"][0]
     True
     """
-    expect(weights, Weights, "weights from cp.weigh")
+    scheme = scheme_of(weights)
     found = []
-    for source in weights.sources:
+    for source in scheme.protocol.sources:
         own = [
-            *_positivity(weights, source),
-            *misfit(weights, source),
-            *_overlap(weights, source),
-            *_size(weights, source.model),
+            *_positivity(scheme, source),
+            *misfit(scheme, source),
+            *_overlap(scheme, source),
+            *_size(scheme, source.model),
         ]
-        prefix = (
-            ""
-            if source.stage == TREATMENT
-            else f"In the model of `{source.model.fitted.response.node.text}`: "
-        )
+        prefix = "" if source.stage == TREATMENT else f"In the model of `{source.response.text}`: "
         found += [finding._replace(message=prefix + finding.message) for finding in own]
     found = sorted(
-        [*found, *_weights(weights), *_follow_up(weights, event)], key=lambda f: SEVERITIES.index(f.severity)
+        [*found, *_weights(scheme), *_follow_up(scheme, event)], key=lambda f: SEVERITIES.index(f.severity)
     )
     table = pl.DataFrame(found, dict.fromkeys(Finding._fields, pl.String), orient="row")
     sizes = [
@@ -119,9 +121,9 @@ def diagnose(weights: Weights, *, event: str | None = None) -> Findings:
     return Findings(f"Diagnosis: {', '.join(sizes) or 'nothing found'}", table, [_CAVEAT])
 
 
-def _positivity(weights: Weights, source: Source) -> Iterator[Finding]:
+def _positivity(scheme: Scheme, source: Source) -> Iterator[Finding]:
     model, is_treatment = source.model, source.stage == TREATMENT
-    if message := failures(model, weights.estimand if is_treatment else None):
+    if message := failure(scheme.protocol, source):
         yield Finding("problem", "positivity", message)
     texts = {
         "rare": (
@@ -129,7 +131,7 @@ def _positivity(weights: Weights, source: Source) -> Iterator[Finding]:
             "An arm hardly ever occurs where {}, so a few people there carry large weights. Consider "
             "restricting the study.",
         ),
-        "never": ("note", "An arm never occurs where {}. This estimand does not need it there."),
+        "never": ("note", "An arm never occurs where {}. The estimate does not need it there."),
         "history": ("note", "An arm never occurs for {}. That limits which strategies can be compared."),
         "thin": ("note", "An arm does not occur in some small cells, such as {}. Chance can explain it."),
     }
@@ -141,20 +143,20 @@ def _positivity(weights: Weights, source: Source) -> Iterator[Finding]:
             yield Finding(severity, "positivity", text.format(model.cells.describe(cells)))
 
 
-def _overlap(weights: Weights, source: Source) -> Iterator[Finding]:
+def _overlap(scheme: Scheme, source: Source) -> Iterator[Finding]:
     model = source.model
     if (
         source.stage != TREATMENT
         or not model.fitted.response.arms
-        or weights.estimand in ("ATO", "ATM")
-        or weights.matched
+        or scheme.protocol.estimand in ("ATO", "ATM")
+        or scheme.matched
     ):
         return
-    table = overlap(model).table
+    table = overlap(Model(model)).table
     keys: Any = table.columns[: table.columns.index("arm")] or [pl.lit(0)]
     # With few rows in an arm, its range is narrow by chance alone.
     table = table.with_columns(chance=6 / (pl.col("n").min().over(keys) + 1))
-    focal = focal_arm(model, weights.estimand)
+    focal = scheme.protocol.focal
     table = table if focal is None else table.filter(arm=model.fitted.response.arms[focal])
     n, outside, chance = table.select(
         pl.sum("n"), pl.sum("outside"), (pl.col("chance").clip(0, 1) * pl.col("n")).sum()
@@ -169,7 +171,7 @@ def _overlap(weights: Weights, source: Source) -> Iterator[Finding]:
         )
 
 
-def _size(weights: Weights, model: Model) -> Iterator[Finding]:
+def _size(scheme: Scheme, model: ModelFit) -> Iterator[Finding]:
     fitted, arms = model.fitted, len(model.fitted.response.arms)
     if fitted.solution and arms:
         rarer = model.arm_sizes.min()
@@ -181,10 +183,10 @@ def _size(weights: Weights, model: Model) -> Iterator[Finding]:
                 f"({ratio:.1f} each), so the "
                 'weights may be erratic. Use fewer terms, method="smooth" or method="firth".',
             )
-    weighed_for = any(source.model.fitted.response.node.op == "dropout" for source in weights.sources)
-    cut = model.census.cut_people * (not fitted.sample.exclusions)
+    weighed_for = any(source.response.op == "dropout" for source in scheme.protocol.sources)
+    cut = model.census.cut_people if fitted.sample.cut_by or fitted.sample.cut_at_gaps else 0
     if cut and weighed_for:  # dropout() covers everyone but those who have no row left
-        cut = weights.cohort.find(lambda part: part.is_first() & ~fitted.sample.kept(part))[0]
+        cut = scheme.cohort.find(lambda part: part.is_first() & ~fitted.sample.kept(part))[0]
     if cut:
         yield Finding(
             "warning",
@@ -199,8 +201,8 @@ def _size(weights: Weights, model: Model) -> Iterator[Finding]:
         )
 
 
-def _weights(weights: Weights) -> Iterator[Finding]:
-    table, times = weights.table.filter(pl.col("n") >= 20), weights.cohort.times
+def _weights(scheme: Scheme) -> Iterator[Finding]:
+    table, times = scheme.table.filter(pl.col("n") >= 20), scheme.cohort.times
 
     def when(rows: pl.DataFrame) -> str:
         return f" at {times.describe([times.position(label) for label in rows[:, 0]])}" if times.name else ""
@@ -216,15 +218,15 @@ def _weights(weights: Weights) -> Iterator[Finding]:
             "Intervals may be too narrow: see .largest() and cp.sensitivity.",
         )
     if (
-        len(weights.sources) == 1
-        and weights.sources[0].numerator
-        and weights.sources[0].stage == TREATMENT
-        and not weights.weighing.sampling
+        len(scheme.protocol.sources) == 1
+        and scheme.protocol.sources[0].numerator
+        and scheme.protocol.sources[0].stage == TREATMENT
+        and not scheme.weighing.sampling
     ):
         total, squares = pl.col("n") * pl.col("mean"), (pl.col("n") * pl.col("mean")) ** 2 / pl.col("ess")
-        means = weights.table.group_by(
-            table.columns[0] if times.name else pl.lit(0), maintain_order=True
-        ).agg(average=total.sum() / pl.sum("n"), error=squares.sum().sqrt() / pl.sum("n"))
+        means = scheme.table.group_by(table.columns[0] if times.name else pl.lit(0), maintain_order=True).agg(
+            average=total.sum() / pl.sum("n"), error=squares.sum().sqrt() / pl.sum("n")
+        )
         if (
             off := means.filter((pl.col("average") - 1).abs() > pl.max_horizontal(LARGE, 4 * pl.col("error")))
         ).height:
@@ -234,42 +236,40 @@ def _weights(weights: Weights) -> Iterator[Finding]:
                 f"The mean stabilised weight is far from 1{when(off)} ({off['average'][-1]:.2f}), a sign "
                 "of a wrong model or poor overlap.",
             )
-    for remark in weights.remarks:
-        if remark.startswith(("Truncated", "Left unmatched")):
-            yield Finding("note", "weights", remark)
+    if scheme.objection:
+        yield Finding("problem", "weights", scheme.objection)
+    yield from (Finding(note.severity, "weights", note) for note in about(scheme.remarks, "weights"))
 
 
-def _follow_up(weights: Weights, event: str | None) -> Iterator[Finding]:
-    cohort, sample, weighing = weights.cohort, weights.weighing.sample, weights.weighing
+def _follow_up(scheme: Scheme, event: str | None) -> Iterator[Finding]:
+    cohort, protocol, weighing = scheme.cohort, scheme.protocol, scheme.weighing
     if cohort.time is None:
         return
-    cohort.require([event] if event else [])
-    losses = [source.model.fitted for source in weights.sources if source.stage != TREATMENT]
-
-    def tally(part: Partition) -> Array:
-        leaves = part.is_last() & (part.rows.time < len(part.times) - 1) & (weighing.values(part) > 0)
-        for loss in losses:
-            leaves &= part.spread(loss.sample.rows(part), loss.observed(part)) != 1
-            leaves &= loss.response.node.op != "dropout"
-        if event:
-            leaves &= sample.scope(part).number(column(event)) != 1
-        return np.array([np.count_nonzero(part.rows.time[part.first_rows]), leaves.sum()])
-
-    late, left = cohort.total(tally)
-    if late and "cum(1)" not in weights.model.formula:
+    ending = None if event is None else outcome_named(event, cohort.source.names)
+    cohort.require(ending.columns if ending else [])
+    ledger, sample = protocol.ledger, protocol.sample
+    left, _ = count_exits(
+        cohort,
+        partial(
+            unmodelled_exits,
+            ledger,
+            Sample(sample.context).within(lambda part: weighing.values(part) > 0),
+            ending,
+        ),
+    )
+    if protocol.late_entrants and cohort.enrolment.entry != "delayed":
         yield Finding(
             "warning",
             "follow-up",
-            f"Late entry: {count(late, 'person enters', 'people enter')} after the first time, so their "
-            "earlier treatment is unseen. Measure time from entry, or add C(cum(1)), the visit number, to "
-            "both models.",
+            f"Late entry: {count(protocol.late_entrants, 'person starts', 'people start')} follow-up later "
+            f"than the others. To count time from each person's first row, {setting('fit', entry='reset')}.",
         )
     if left:
-        unless = "" if event else " Unless they had the event,"
+        this = "This" if event else "Unless they had the event, this"
         yield Finding(
             "warning",
             "follow-up",
-            f"{count(left, 'person leaves', 'people leave')} before the last time, with no censoring model "
-            f"for it.{unless} {'This' if event else 'this'} assumes that they leave at random. Fit "
-            f"`dropout({event or ''}) ~ ...` and use cp.weigh_censoring.",
+            f"{count(left, 'person leaves', 'people leave')} before the planned end, with no censoring "
+            f"model for it. {this} assumes that they leave at random. Fit `dropout({event or ''}) ~ ...` "
+            "and multiply in its censoring weights.",
         )

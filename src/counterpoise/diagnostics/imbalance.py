@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, SupportsInt
+from typing import Literal, NamedTuple, SupportsInt
 
 import numpy as np
 from scipy.special import ndtri
@@ -13,7 +13,7 @@ from counterpoise.result import Array
 
 LARGE = 0.1
 FALSE_ALARM = 0.01  # over all looks in one table
-DENOMINATORS = ("pooled", "treated", "control", "all", "weighted", "hedges")
+Denominator = Literal["pooled", "treated", "control", "all", "weighted", "hedges"]
 
 
 class Imbalance(NamedTuple):

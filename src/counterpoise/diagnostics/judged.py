@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.errors import OptionError, check_choice
-from counterpoise.models.model import Model
+from counterpoise.errors import OptionError
+from counterpoise.models.model import Model, fit_of
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Source
 from counterpoise.result import Array
-from counterpoise.weighting.recipes import TREATMENT
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.weighting.scheme import Scheme
+
+Weighting = Literal["decision", "cumulative", "final"]
 
 
-def source_of(weights: Weights, model: Model | None) -> Source:
-    """The treatment model, or whichever of the weights' models is named."""
+def source_of(scheme: Scheme, model: Model | None) -> Source:
+    """The main model, or whichever of the weights' models is named."""
     if model is None:
-        return weights.treatment or weights.sources[0]
-    for source in weights.sources:
-        if isinstance(model, Model) and source.model.fitted.response.node == model.fitted.response.node:
+        return scheme.protocol.main
+    named = fit_of(model).fitted
+    for source in scheme.protocol.sources:
+        if (source.response, source.fitted.sample.condition) == (named.response.node, named.sample.condition):
             return source
     raise OptionError(
         "model= must be one of the models behind these weights. Leave it out to judge the treatment."
@@ -27,15 +32,14 @@ def source_of(weights: Weights, model: Model | None) -> Source:
 
 
 def judged_weights(
-    weights: Weights, source: Source, weighting: str = "decision"
+    scheme: Scheme, source: Source, weighting: str = "decision"
 ) -> Callable[[Partition], Array]:
     """Weights on the model's rows at risk.
 
     "decision" is the weight so far times this row's unstabilised factor. Under a correct model it makes
     this row's treatment independent of the whole past, whatever the numerator.
     """
-    check_choice("weighting", weighting, ("decision", "cumulative", "final"))
-    weighing, fitted, stage = weights.weighing, source.model.fitted, source.stage
+    weighing, fitted, stage = scheme.weighing, source.fitted, source.stage
     numerator = source.numerator.fitted if source.numerator else None
     if weighting != "decision" and stage != TREATMENT:
         raise OptionError('Those who are lost weigh 0, so a censoring model needs weighting="decision".')
@@ -66,7 +70,7 @@ def judged_weights(
 
     is_given = stage == TREATMENT and weighting == "decision" and not source.by_score
     final = (
-        _without_numerator(weights, source, judged)
+        _without_numerator(scheme, source, judged)
         if is_given and not source.model.one_decision and fitted.response.arms
         else judged
     )
@@ -74,17 +78,17 @@ def judged_weights(
 
 
 def _without_numerator(
-    weights: Weights, source: Source, given: Callable[[Partition], Array]
+    scheme: Scheme, source: Source, given: Callable[[Partition], Array]
 ) -> Callable[[Partition], Array]:
     """Weights made elsewhere, over the usual numerator: each arm's share by time and previous treatment."""
-    fitted, n_arms = source.model.fitted, len(source.model.fitted.response.arms)
+    fitted, n_arms = source.fitted, len(source.fitted.response.arms)
 
     def cells(part: Partition) -> Array:
         rows = fitted.sample.rows(part)
         before = np.nan_to_num(part.lag(fitted.response.everywhere(fitted.sample.scope(part))))[rows.index]
         return np.asarray(((rows.time * n_arms + before) * n_arms + fitted.observed(part)).astype(int))
 
-    totals = weights.cohort.total(
+    totals = scheme.cohort.total(
         lambda part: np.bincount(cells(part), given(part), len(part.times) * n_arms**2)
     ).reshape(-1, n_arms)
     shares = (totals / np.maximum(totals.sum(axis=1, keepdims=True), 1e-300)).ravel()
@@ -93,7 +97,7 @@ def _without_numerator(
 
 def _marginal_dose(source: Source) -> Array:
     """The dose's mean and variance at each time."""
-    fitted, sizes = source.model.fitted, source.model.census.by_time
+    fitted, sizes = source.fitted, source.model.census.by_time
 
     def moments(part: Partition) -> Array:
         y = fitted.observed(part)

@@ -22,9 +22,10 @@ from counterpoise.diagnostics.judged import judged_weights
 from counterpoise.diagnostics.moments import BASE, WEIGHT, Cells, Moments, moments
 from counterpoise.errors import OptionError, count
 from counterpoise.models.variables import Variable
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Source
 from counterpoise.result import Array
-from counterpoise.weighting.recipes import TREATMENT
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.weighting.scheme import Scheme
 
 _KS_OF_PRODUCTS_UP_TO = 5e6  # rows times products
 
@@ -49,7 +50,7 @@ class Measured:
 
 
 def measure(
-    weights: Weights,
+    scheme: Scheme,
     source: Source,
     covariates: Covariates,
     products: bool,
@@ -61,21 +62,21 @@ def measure(
     center: bool = True,
 ) -> Measured:
     """The numbers behind a balance table."""
-    response, plain = source.model.fitted.response, covariates
+    response, plain = source.fitted.response, covariates
     if not response.arms:
         covariates = replace(
             covariates, variables=[Variable(response.node, None, False), *covariates.variables]
         )
-    cells = Cells(covariates, judged_weights(weights, source, weighting), by)
+    cells = Cells(covariates, judged_weights(scheme, source, weighting), by)
     names = [own.name for own in covariates.columns] + (covariates.product_names() if products else [])
     if len(names) * covariates.n_groups * cells.n_levels > _MOST_CELLS / 8:
         raise OptionError(
             f"That is {count(len(names), 'term')} in each of too many groups. Name fewer covariates."
         )
-    found = moments(weights.cohort, cells, products, center)
+    found = moments(scheme.cohort, cells, products, center)
     if response.arms:
         denominator = denominator or default_denominator(
-            weights.estimand if source.stage == TREATMENT else "ATE"
+            scheme.protocol.estimand if source.stage == TREATMENT else "ATE"
         )
         return Measured(
             cells,
@@ -103,9 +104,9 @@ def measure(
     )
 
 
-def arm_columns(weights: Weights, found: Measured, center: bool, notes: list[str]) -> dict[str, Array]:
+def arm_columns(scheme: Scheme, found: Measured, center: bool, notes: list[str]) -> dict[str, Array]:
     """The variance ratio, the Kolmogorov-Smirnov distance, and each arm's mean."""
-    cells, sums, cohort = found.cells, found.moments, weights.cohort
+    cells, sums, cohort = found.cells, found.moments, scheme.cohort
     covariates, pairs = cells.covariates, arm_pairs(cells.n_arms)
     first, second = map(list, zip(*pairs, strict=True))
     with np.errstate(all="ignore"):

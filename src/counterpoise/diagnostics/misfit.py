@@ -16,10 +16,11 @@ from counterpoise.diagnostics.moments import BASE
 from counterpoise.diagnostics.screen import Candidate, screen
 from counterpoise.errors import code, count, listing
 from counterpoise.formula.terms import term_source
-from counterpoise.models.model import Model
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Source
 from counterpoise.result import Array
-from counterpoise.weighting.recipes import TREATMENT
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.weighting.scheme import Scheme
 
 _MOST_TERMS = 6
 
@@ -42,13 +43,13 @@ def size_of(candidate: Candidate, measured: Measured) -> Imbalance:
     return own if candidate.shapes else own.over_groups()
 
 
-def misfit(weights: Weights, source: Source) -> Iterator[Finding]:
+def misfit(scheme: Scheme, source: Source) -> Iterator[Finding]:
     """Imbalance, named by the term that best explains it; then miscalibration, if nothing else shows."""
-    covariates = covariates_of(source.model, weights.cohort)
+    covariates = covariates_of(source.model, scheme.cohort)
     if not covariates.columns:
         return
     products = len(covariates.crossed) ** 2 * covariates.n_groups < _MOST_PRODUCTS
-    measured = measure(weights, source, covariates, products)
+    measured = measure(scheme, source, covariates, products)
     named: set[str] = set()
     found = [
         *(_missing_terms(source, measured, named) if products else ()),
@@ -56,17 +57,17 @@ def misfit(weights: Weights, source: Source) -> Iterator[Finding]:
     ]
     yield from found
     if not named and not any(finding.severity == "problem" for finding in found):
-        yield from _calibration(weights, source, covariates)
+        yield from _calibration(scheme, source, covariates)
     if not products:
         yield Finding(
             "note", "balance", ("There are too many covariates and times to check their products too.")
         )
     yield from _unstable(source.model, measured)
     if source.model.family == "gaussian" and source.by_score:
-        yield from _uneven_spread(weights, covariates)
+        yield from _uneven_spread(scheme, covariates)
 
 
-def _uneven_spread(weights: Weights, covariates: Covariates) -> Iterator[Finding]:
+def _uneven_spread(scheme: Scheme, covariates: Covariates) -> Iterator[Finding]:
     """A covariate that is correlated with the size of a dose's residual."""
     fitted = covariates.fitted
 
@@ -80,7 +81,7 @@ def _uneven_spread(weights: Weights, covariates: Covariates) -> Iterator[Finding
             sums += np.sum([np.ones_like(x), x, own, x**2, own**2, x * own], axis=-1)
         return sums
 
-    n, *sums = weights.cohort.total(products)
+    n, *sums = scheme.cohort.total(products)
     x, size, xx, sizes, both = np.array(sums) / n
     with np.errstate(all="ignore"):
         correlation = np.nan_to_num(
@@ -97,7 +98,7 @@ def _uneven_spread(weights: Weights, covariates: Covariates) -> Iterator[Finding
         )
 
 
-def _where(model: Model, own: Imbalance, chosen: Array) -> str:
+def _where(model: ModelFit, own: Imbalance, chosen: Array) -> str:
     """The times and the size of an imbalance."""
     times = np.flatnonzero(chosen.any(axis=(1, 2)))
     at = f" at {model.cohort.times.describe(times)}" if len(chosen) > 1 else ""
@@ -166,9 +167,9 @@ def _imbalance(source: Source, measured: Measured, named: set[str]) -> Iterator[
         yield Finding("warning" if covariates.pooled else "note", "balance", message)
 
 
-def _calibration(weights: Weights, source: Source, covariates: Covariates) -> Iterator[Finding]:
-    fitted, times = source.model.fitted, weights.cohort.times
-    strata = stratify(weights.cohort, covariates, 5, True)
+def _calibration(scheme: Scheme, source: Source, covariates: Covariates) -> Iterator[Finding]:
+    fitted, times = source.fitted, scheme.cohort.times
+    strata = stratify(scheme.cohort, covariates, 5, True)
     sums = strata.sums
     if not covariates.pooled:  # a small stratum shows best over all times; a wrong intercept, over all strata
         sums = np.concatenate([sums, sums.sum(axis=2, keepdims=True)], axis=2)
@@ -195,7 +196,7 @@ def _calibration(weights: Weights, source: Source, covariates: Covariates) -> It
         )
 
 
-def _unstable(model: Model, measured: Measured) -> Iterator[Finding]:
+def _unstable(model: ModelFit, measured: Measured) -> Iterator[Finding]:
     """Interactions whose interval, for a typical change, spans over a thousandfold in odds."""
     if model.fitted.solution is None or model.family == "gaussian" or model.recentred:
         return

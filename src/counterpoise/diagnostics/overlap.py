@@ -13,10 +13,10 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
 from counterpoise.entry import public
 from counterpoise.errors import OptionError
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, observed_fit
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.reading.values import show
 from counterpoise.result import Array, Result, with_keys
-from counterpoise.weighting.weigh import need_response
 
 _BINS = 40
 _QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "max": 1}
@@ -26,23 +26,23 @@ _QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "max": 1}
 class Overlap(Result):
     """The score by time and arm. `outside` counts rows beyond the range that all arms share at that time."""
 
-    heading: str
-    rows: pl.DataFrame
-    remarks: Sequence[str]
-    model: Model
-    is_outside: Callable[[Partition], Array]
+    _heading: str
+    _rows: pl.DataFrame
+    _remarks: Sequence[str]
+    _model: ModelFit
+    _is_outside: Callable[[Partition], Array]
 
     @property
     def outside(self) -> Array:
         """Whether each row lies outside the common support, in the caller's order."""
-        sample, test = self.model.fitted.sample, self.is_outside
-        return self.model.cohort.gather(lambda part: part.spread(sample.rows(part), test(part)))
+        sample, test = self._model.fitted.sample, self._is_outside
+        return self._model.cohort.gather(lambda part: part.spread(sample.rows(part), test(part)))
 
     def plot(self, ax: Any = None) -> Any:
         """Draw histograms for one decision between two arms, and ranges by time or by arm otherwise."""
         from counterpoise import style
 
-        model, table = self.model, self.rows
+        model, table = self._model, self._rows
         arms, name = model.fitted.response.arms, model.fitted.response.node.text
         with style.canvas(ax) as ax:
             if model.one_decision and len(arms) == 2:
@@ -72,9 +72,9 @@ class Overlap(Result):
     def _histograms(self, ax: Any) -> None:
         from counterpoise import style
 
-        fitted, response = self.model.fitted, self.model.fitted.response
-        edges = np.linspace(0, min(1, 1.05 * self.rows["max"].to_numpy().max()), _BINS + 1)
-        counts = self.model.cohort.total(
+        fitted, response = self._model.fitted, self._model.fitted.response
+        edges = np.linspace(0, min(1, 1.05 * self._rows["max"].to_numpy().max()), _BINS + 1)
+        counts = self._model.cohort.total(
             lambda part: np.array(
                 [np.histogram(fitted.shares(part)[1][fitted.observed(part) == a], edges)[0] for a in (0, 1)]
             )
@@ -87,7 +87,7 @@ class Overlap(Result):
             ax.stairs(
                 shares * (2 * arm - 1), edges, fill=True, color=style.colour(arm), alpha=0.85, label=name
             )
-        for bound in (self.rows["min"].max(), self.rows["max"].min()):
+        for bound in (self._rows["min"].max(), self._rows["max"].min()):
             ax.axvline(bound, color=style.GREY, linewidth=0.8, linestyle="--")
         ax.yaxis.set_major_formatter(lambda share, _: f"{100 * abs(share):g}%")
         ax.set(
@@ -114,8 +114,8 @@ def overlap(model: Model) -> Overlap:
     >>> cp.overlap(cp.fit("a ~ l", cp.simulate(500, times=1, seed=1))).table["arm"].to_list()
     ['0', '1']
     """
-    need_response(model)
-    fitted, cohort, pooled = model.fitted, model.cohort, model.one_decision
+    fit = observed_fit(model)
+    fitted, cohort, pooled = fit.fitted, fit.cohort, fit.one_decision
     arms = fitted.response.arms
     if not arms:
         raise OptionError(
@@ -166,10 +166,8 @@ def overlap(model: Model) -> Overlap:
         {"score": np.array(arms)[score], **columns} if len(arms) > 2 else columns, nan_to_null=True
     )
     table = with_keys([] if pooled else cohort.times.column(group), table).filter(
-        model.fitted.design.active[group] | pooled
+        fit.fitted.design.active[group] | pooled
     )
     lacking = np.unique(group[(n == 0) & fitted.design.active[group]])
     notes = [f"An arm is absent at {cohort.times.describe(lacking)}."] if len(lacking) and not pooled else []
-    return Overlap(
-        f"Overlap of the scores for `{fitted.response.node.text}`", table, notes, model, is_outside
-    )
+    return Overlap(f"Overlap of the scores for `{fitted.response.node.text}`", table, notes, fit, is_outside)

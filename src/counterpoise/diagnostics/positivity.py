@@ -9,10 +9,9 @@ import polars as pl
 
 from counterpoise.entry import public
 from counterpoise.errors import OptionError
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, observed_fit
 from counterpoise.reading.values import show
 from counterpoise.result import Table, with_keys
-from counterpoise.weighting.weigh import focal_arm, need_response
 
 _MEANINGS = {
     "never": (
@@ -36,7 +35,7 @@ class Positivity(Table):
         """Draw the best-filled cells."""
         from counterpoise import style
 
-        table = self.rows.head(30)
+        table = self._rows.head(30)
         timed = table.columns[0] != "cell"
         names = [
             f"{row['cell']}{f', time {show(time)}' if timed and time is not None else ''}: arm {row['arm']}"
@@ -49,7 +48,7 @@ class Positivity(Table):
                 if len(rows := (table["status"] == status).arg_true()):
                     ax.barh(rows.to_numpy(), table["n"].gather(rows).to_numpy(), color=colour, label=status)
             style.row_labels(ax, names)
-            ax.set(xlabel="Rows in the cell", title=self.heading)
+            ax.set(xlabel="Rows in the cell", title=self._heading)
             style.legend(ax)
             if not names:
                 ax.set_axis_off()
@@ -79,19 +78,19 @@ def positivity(model: Model) -> Positivity:
     >>> cp.positivity(cp.fit("a ~ l + I(age > 65)", people)).table["status"].to_list()
     ['never']
     """
-    need_response(model)
-    arms = model.fitted.response.arms
+    fit = observed_fit(model)
+    arms = fit.fitted.response.arms
     if not arms:
         raise OptionError(
             "Positivity cells need arms, and a dose has none. Look at cp.balance and the weights' table."
         )
-    cells = sorted(model.cells.found, key=lambda cell: list(_MEANINGS).index(cell.status))
+    cells = sorted(fit.cells.found, key=lambda cell: list(_MEANINGS).index(cell.status))
     schema = {"cell": pl.String, "arm": pl.String, "n": pl.Int64, "n_arm": pl.Int64, "status": pl.String}
     table = pl.DataFrame(
         [(c.label, arms[c.arm], c.n, c.n_arm, c.status) for c in cells], schema, orient="row"
     )
-    if not model.one_decision:
-        times = model.cohort.times
+    if not fit.one_decision:
+        times = fit.cohort.times
         table = with_keys(
             [times.labels.alias(times.name or "").gather(pl.Series([c.time for c in cells], dtype=pl.Int64))],
             table,
@@ -101,30 +100,4 @@ def positivity(model: Model) -> Positivity:
         "Cells that lack an arm" if cells else "Every arm occurs in every cell that was looked at",
         table,
         notes,
-    )
-
-
-def failures(model: Model, estimand: str | None) -> str | None:
-    """In words, the cells that never get an arm that is needed. A censoring model has no estimand."""
-    response = model.fitted.response
-    if estimand in ("ATO", "ATM") or not response.arms:
-        return None
-    focal = 1 if estimand is None else focal_arm(model, estimand)
-    found = [cell for cell in model.cells.found if cell.status == "never" and cell.arm != focal]
-    if focal is not None and len(response.arms) > 2:  # a cell without the focal arm is outside the target
-        outside = {cell[:2] for cell in model.cells.found if cell.arm == focal and not cell.n_arm}
-        found = [cell for cell in found if cell[:2] not in outside and focal not in cell.lacking]
-    if not found:
-        return None
-    where = model.cells.describe([cell for cell in found if cell.arm == found[0].arm])
-    if estimand is None:
-        return (
-            f"Everyone is lost (`{response.node.text}`) where {where}, so nobody can stand in for them. "
-            "Restrict the study to the others, or shorten it."
-        )
-    return (
-        f"`{response.node.text}` is never {response.arms[found[0].arm]} where {where}, so the data cannot "
-        f"show what that would do there, and the {estimand} would be wrong. No interaction can repair "
-        "this. Restrict the study to "
-        'the others; or, for one decision, use cp.trim or estimand="ATO".'
     )

@@ -46,7 +46,7 @@ def _channels(fitted: Fitted, part: Partition) -> tuple[Array, Array]:
     """Weighted residuals and their variances: one row, or one for each of several arms."""
     base, y, arms = fitted.sampling(part), fitted.observed(part), len(fitted.response.arms)
     if not arms:
-        return (y - fitted.eta(part)) * base, fitted.dispersion * base[None] ** 2
+        return (y - fitted.eta(part)) * base, fitted.variances(part) * base[None] ** 2
     shown = slice(arms == 2, None)
     shares = fitted.shares(part)[shown]
     return ((y == np.arange(arms)[shown, None]) - shares) * base, shares * (1 - shares) * base**2

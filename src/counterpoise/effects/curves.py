@@ -2,126 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 from scipy.special import expit
 
-from counterpoise.effects.contrasts import compared
-from counterpoise.effects.grid import Grid
-from counterpoise.effects.inference import Estimates, Inference
+from counterpoise.effects.analysis import Analysis, Estimated
+from counterpoise.effects.grid import Areas, Grid, restricted_means
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import OptionError, listing
+from counterpoise.estimators.durations import Clock
+from counterpoise.inference.estimates import Estimates
 from counterpoise.reading.values import show
-from counterpoise.result import Z_95, Array, Result, Table, estimates, with_keys
-from counterpoise.weighting.weights import Weights
+from counterpoise.result import Z_95, Array, Table, estimates, with_keys
 
 _FEW_AT_RISK = 10
 COMPETING = "If a competing event was treated as censoring, these are the risks with that event removed."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RiskCurves(Result):
-    """The risk of the event by the end of each time, under each strategy.
+class RiskCurves(Estimated):
+    """The risk of the event by the end of each time, under each strategy."""
 
-    Attributes
-    ----------
-    comparisons : polars.DataFrame
-        At every time: restricted mean survival, and each strategy against the last.
-    """
-
-    heading: str
-    outcome_name: str
-    remarks: Sequence[str]
-    inference: Inference
-    names: Sequence[str]
-    grid: Grid
-    risks: Estimates  # strategy by strategy
-    sizes: Array  # for each strategy, the people at the start and then at each time
-    redo: Callable[[Weights], RiskCurves]
-    result: Msm | None = None
+    _heading: str
+    _names: Sequence[str]
+    _grid: Grid
+    _risks: Estimates  # strategy by strategy
+    _areas: Areas
+    _sizes: Array  # for each strategy, the people at the start and then at each time
+    _model: Msm | None = None
 
     @property
-    def weights(self) -> Weights:
-        return self.inference.weights
+    def _times(self) -> pl.Series:
+        return self._grid.labels
 
     @property
-    def times(self) -> pl.Series:
-        return self.grid.labels
-
-    @property
-    def is_continuous(self) -> bool:
+    def _is_continuous(self) -> bool:
         """Whether the times are durations, and not visits."""
-        return len(self.grid.marks) > 0
+        return len(self._grid.marks) > 0
 
     @property
-    def main_time(self) -> int:
+    def _main_time(self) -> int:
         """The position of the last time that was asked for, or else of the last that the data support."""
-        known = np.isfinite(self.risks.values).reshape(len(self.names), -1).all(axis=0)
-        steady = known & (self.sizes[:, 1:].min(axis=0) >= _FEW_AT_RISK) & self.is_continuous
+        known = np.isfinite(self._risks.values).reshape(len(self._names), -1).all(axis=0)
+        steady = known & (self._sizes[:, 1:].min(axis=0) >= _FEW_AT_RISK) & self._is_continuous
         return int(
-            [len(self.times) - 1, *np.flatnonzero(known), *np.flatnonzero(steady), *self.grid.asked][-1]
+            [len(self._times) - 1, *np.flatnonzero(known), *np.flatnonzero(steady), *self._grid.asked][-1]
         )
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (self.inference.description, *self.remarks, *self.risks.notes, COMPETING)
+        return self._notes_with(*self._risks.notes, COMPETING)
 
     def _keyed(self, table: pl.DataFrame) -> pl.DataFrame:
-        return with_keys([self.times.gather(np.arange(table.height) % len(self.times))], table)
+        return with_keys([self._times.gather(np.arange(table.height) % len(self._times))], table)
 
     @cached_property
     def _table(self) -> pl.DataFrame:
-        risk, error = self.risks.values, self.risks.std_errors
+        risk, error = self._risks.values, self._risks.std_errors
         with np.errstate(all="ignore"):  # intervals are on the logit scale, so they stay between 0 and 1
             centre, half = (
                 np.log(risk / (1 - risk)),
                 np.where(error > 0, Z_95 * error / (risk * (1 - risk)), error),
             )
             low, high = expit(centre - half), expit(centre + half)
-        table = estimates(np.repeat(self.names, len(self.times)).tolist(), risk, error).with_columns(
+        table = estimates(np.repeat(self._names, len(self._times)).tolist(), risk, error).with_columns(
             conf_low=pl.Series(low, nan_to_null=True),
             conf_high=pl.Series(high, nan_to_null=True),
             p_value=pl.lit(None, pl.Float64),
-            n=self.sizes[:, 1:].ravel(),
+            n=self._sizes[:, 1:].ravel(),
         )
         return self._keyed(table)
 
     def summary(self) -> pl.DataFrame:
-        positions = np.linspace(0, len(self.times) - 1, 8).round()
-        if len(self.grid.asked):
-            positions = self.grid.asked
-        elif self.is_continuous:
-            positions = np.append(np.searchsorted(self.grid.horizons, self.grid.marks[1:]), self.main_time)
-        return self._table.filter(np.isin(np.arange(self._table.height) % len(self.times), positions)).drop(
+        positions = np.linspace(0, len(self._times) - 1, 8).round()
+        if len(self._grid.asked):
+            positions = self._grid.asked
+        elif self._is_continuous:
+            positions = np.append(np.searchsorted(self._grid.horizons, self._grid.marks[1:]), self._main_time)
+        return self._table.filter(np.isin(np.arange(self._table.height) % len(self._times), positions)).drop(
             "p_value"
         )
 
     @property
-    def pairs(self) -> list[tuple[int, int]]:
+    def _pairs(self) -> list[tuple[int, int]]:
         """At every time, each strategy with the last."""
-        n, last = len(self.times), len(self.names) - 1
+        n, last = len(self._times), len(self._names) - 1
         return [(i * n + t, last * n + t) for i in range(last) for t in range(n)]
 
     @cached_property
     def comparisons(self) -> pl.DataFrame:
-        n, last = len(self.times), self.names[-1]
-        lost = self.risks.linear(sparse.block_diag([sparse.csr_array(-self.grid.areas)] * len(self.names)))
-        lived = lost.values + np.tile(self.grid.horizons, len(self.names))
-        survival = lost._replace(values=np.where(np.isnan(self.risks.values), np.nan, lived))
-        versus = [f"{name} against {last}" for name in self.names[:-1]]
-        measures = [("restricted_mean", self.names, survival)]
+        """At every time: restricted mean survival, and each strategy against the last."""
+        n, last, survival = len(self._times), self._names[-1], restricted_means(self._risks, self._areas)
+        versus = [f"{name} against {last}" for name in self._names[:-1]]
+        measures = [("restricted_mean", self._names, survival)]
         if versus:
             measures = [
-                ("difference", versus, compared(self.risks, self.pairs, "difference")),
-                ("ratio", versus, compared(self.risks, self.pairs, "ratio")),
+                ("difference", versus, self._risks.compared(self._pairs, "difference")),
+                ("ratio", versus, self._risks.compared(self._pairs, "ratio")),
                 *measures,
-                ("restricted_mean_difference", versus, compared(survival, self.pairs, "difference")),
+                ("restricted_mean_difference", versus, survival.compared(self._pairs, "difference")),
             ]
         tables = [
             estimates(np.repeat(terms, n).tolist(), found.values, found.std_errors, ratio=measure == "ratio")
@@ -146,65 +130,79 @@ class RiskCurves(Result):
         >>> cp.risk_curves(result).at(3).table["measure"].unique(maintain_order=True).to_list()
         ['risk', 'difference', 'ratio', 'restricted_mean', 'restricted_mean_difference']
         """
-        names = [show(label) for label in self.times]
-        label = names[self.main_time] if time is None else show(time)
+        names = [show(label) for label in self._times]
+        label = names[self._main_time] if time is None else show(time)
         if label not in names:
-            more = "Ask for it with times=" if self.is_continuous else f"Choose from {listing(names)}"
+            more = "Ask for it with times=" if self._is_continuous else f"Choose from {listing(names)}"
             raise OptionError(f"The curves have no time {label}. {more}.")
         risks = self._table.drop("n").insert_column(1, pl.lit("risk").alias("measure"))
         both = pl.concat([risks, self.comparisons.rename({self.comparisons.columns[0]: risks.columns[0]})])
         rows = both.filter(np.arange(both.height) % len(names) == names.index(label))
-        window = (
-            f"Restricted means cover {self.grid.horizons[names.index(label)]:g} units of time, from the "
-            "first visit to the end of this one's interval."
-        )
+        notes = ["A ratio's std_error is on the log scale."]
+        if not self._is_continuous:
+            notes.append(
+                f"Restricted means cover {self._grid.horizons[names.index(label)]:g} units of time, from "
+                "the first visit to the end of this one's period, with a constant hazard within each period."
+            )
         return Table(
-            f"{self.heading}, by {self.times.name} = {show(self.times[names.index(label)], 6)}",
+            f"{self._heading}, by {self._times.name} = {show(self._times[names.index(label)], 6)}",
             rows,
-            ["A ratio's std_error is on the log scale.", *[window] * (not self.is_continuous), *self.notes],
+            [*notes, *self.notes],
         )
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the curves with pointwise 95% bands."""
         from counterpoise import style
 
-        x = self.times.to_numpy() if self.is_continuous else np.arange(len(self.times))
-        with style.canvas(ax, 3.6 + 0.2 * len(self.names) * self.is_continuous) as ax:
-            for i, name in enumerate(self.names):
+        x = self._times.to_numpy() if self._is_continuous else np.arange(len(self._times))
+        as_steps = self._is_continuous or self._analysis.outcome.request.family == "cox"
+        with style.canvas(ax, 3.6 + (0.2 * len(self._names) if self._is_continuous else 0)) as ax:
+            for i, name in enumerate(self._names):
                 own = self._table.slice(i * len(x), len(x))
                 risk, low, high = (own[column].to_numpy() for column in ("estimate", "conf_low", "conf_high"))
                 # The reference comes last, and takes the colour that the first arm has in other plots.
                 colour, text, known = (
-                    style.colour((i + 1) % len(self.names)),
+                    style.colour((i + 1) % len(self._names)),
                     style.label(name, 20),
                     np.isfinite(risk),
                 )
-                step = "post" if self.is_continuous else None
-                ax.fill_between(x, low, high, step=step, color=colour, alpha=0.15, linewidth=0)
-                if self.is_continuous:
+                ax.fill_between(
+                    x, low, high, step="post" if as_steps else None, color=colour, alpha=0.15, linewidth=0
+                )
+                if self._is_continuous:
                     ax.step([0, *x[known]], [0, *risk[known]], where="post", color=colour, label=text)
                     self._numbers_at_risk(ax, i, colour)
                 else:
-                    ax.plot(x, risk, "o-" if len(x) <= 20 else "-", markersize=3, color=colour, label=text)
+                    marks = "o-" if len(x) <= 20 else "-"
+                    drawstyle = "steps-post" if as_steps else "default"
+                    ax.plot(x, risk, marks, drawstyle=drawstyle, markersize=3, color=colour, label=text)
             ax.set(
-                xlabel=style.label(self.times.name),
+                xlabel=style.label(self._times.name),
                 ylabel="Risk (95% interval)",
-                title=style.label(self.heading, 70),
+                title=style.label(self._heading, 70),
                 ylim=(0, None),
             )
-            if not self.is_continuous:
-                style.time_ticks(ax.xaxis, [show(label) for label in self.times], self.times.name)
+            if not self._is_continuous:
+                style.time_ticks(ax.xaxis, [show(label) for label in self._times], self._times.name)
             style.legend(ax)
             return ax.figure
 
     def _numbers_at_risk(self, ax: Any, curve: int, colour: str) -> None:
         marks, below = (
-            self.grid.marks,
+            self._grid.marks,
             {"xytext": (0, -42 - 12 * curve), "textcoords": "offset points", "color": colour},
         )
         ax.set_xticks(marks)
         for mark, n in zip(
-            marks, self.sizes[curve, np.searchsorted([0, *self.grid.horizons], marks)], strict=True
+            marks, self._sizes[curve, np.searchsorted([0, *self._grid.horizons], marks)], strict=True
         ):
             ax.annotate(f"{n:,}", (mark, 0), xycoords=("data", "axes fraction"), ha="center", **below)
         ax.annotate("at risk", (1.03, 0), xycoords="axes fraction", **below)
+
+
+def numbers_at_risk(analysis: Analysis, clock: Clock, arms: Sequence[float], grid: Grid) -> Array:
+    """For each arm, how many people are at risk at 0 and at each of the grid's times."""
+    ledger, times = analysis.protocol.ledger, np.append(0, grid.horizons)
+    return analysis.cohort.total(
+        lambda part: np.array([clock.still_at_risk(part, ledger.arms(part) == arm, times) for arm in arms])
+    )

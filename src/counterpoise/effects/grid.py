@@ -1,4 +1,4 @@
-"""The times at which risk curves are given."""
+"""The times at which risk curves are given, and the areas under those curves."""
 
 from __future__ import annotations
 
@@ -8,37 +8,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from scipy import sparse
+from scipy.special import exprel
 
-from counterpoise.data.partition import Partition
 from counterpoise.data.times import Times
-from counterpoise.effects.durations import Clock
 from counterpoise.errors import OptionError
+from counterpoise.estimators.durations import Clock, so_far
+from counterpoise.inference.estimates import Estimates
 from counterpoise.result import Array
-from counterpoise.weighting.weights import Weights
 
 
 class Grid(NamedTuple):
     """The times at which curves are given."""
 
     labels: pl.Series
-    areas: Array  # the area under a risk curve up to each time, as a matrix on its risks
     horizons: Array  # the length of follow-up by each time
     asked: Array  # the positions of the times that the user named
     # The rest are for durations.
     reached: Array = np.empty(0)  # how many event times come at or before each
     marks: Array = np.empty(0)  # round times from 0, for an axis
-    notes: Sequence[str] = ()
+
+    @property
+    def widths(self) -> Array:
+        return np.diff(self.horizons, prepend=0)
 
 
-def visit_grid(study: Times, asked: Sequence[Any]) -> Grid:
-    """Every time of long data."""
+def visit_grid(study: Times, shown: Array, asked: Sequence[Any]) -> Grid:
+    """A run of the times of long data. The study's last period is taken to be as long as the one before."""
     if np.ndim(asked) != 1:
         raise OptionError("times= takes a list of the study's times.")
-    steps = np.diff(study.numbers)[np.minimum(np.arange(len(study)), len(study) - 2)]
-    # An event counts at the end of its interval, so each interval is lived at the risk of the one before.
-    areas = np.tril(np.tile(np.append(steps[1:], 0), (len(steps), 1)), -1)
     positions = np.array(sorted({study.position(time) for time in asked}), dtype=int)
-    return Grid(study.labels.alias(study.name or ""), areas, np.cumsum(steps), positions)
+    if not np.isin(positions, shown).all():
+        raise OptionError(f"The curves cover only {study.describe(shown)}. Choose times= from those.")
+    steps = np.diff(study.numbers)[np.minimum(shown, len(study) - 2)]
+    return Grid(study.labels.gather(shown).alias(study.name or ""), np.cumsum(steps), positions - shown[0])
 
 
 def duration_grid(clock: Clock, asked: Sequence[float], n_people: int) -> Grid:
@@ -55,24 +58,9 @@ def duration_grid(clock: Clock, asked: Sequence[float], n_people: int) -> Grid:
     chosen = clock.times[np.unique(np.linspace(0, len(clock.times) - 1, most).round().astype(int))]
     marks = _round_times(clock)
     times = np.unique([*chosen, *asked, *marks[1:], clock.end])
-    reached, widths = np.searchsorted(clock.times, times, side="right"), np.diff(times)
-    # The curve is a step between neighbours, unless events lie between them; then a straight line stands in.
-    sloped = np.searchsorted(clock.times, times[1:]) > reached[:-1]
-    pieces = np.zeros((len(times), len(times)))
-    pieces[np.arange(1, len(times)), np.arange(len(widths))] = widths * (1 - sloped / 2)
-    pieces[np.arange(1, len(times)), np.arange(1, len(times))] = widths * sloped / 2
-    note = (
-        f"Risks are exact at {len(times)} times, of {len(clock.times):,} with events; restricted means join "
-        "those by straight lines."
-    )
+    reached = np.searchsorted(clock.times, times, side="right")
     return Grid(
-        pl.Series(clock.duration.text, times),
-        np.cumsum(pieces, axis=0),
-        times,
-        np.searchsorted(times, np.unique(asked)),
-        reached,
-        marks,
-        [note] if sloped.any() else [],
+        pl.Series(clock.duration.text, times), times, np.searchsorted(times, np.unique(asked)), reached, marks
     )
 
 
@@ -83,14 +71,46 @@ def _round_times(clock: Clock) -> Array:
     return np.asarray(marks[marks <= clock.end])
 
 
-def still_followed(weights: Weights, clock: Clock, arms: Sequence[Array], grid: Grid) -> Array:
-    """For each arm, how many people are at risk at 0 and at each of the grid's times."""
-    fitted = weights.model.fitted
+class Areas(NamedTuple):
+    """By curve and period, what the survival at the period's start and at its end each add to its area."""
 
-    def at_risk(part: Partition) -> Array:
-        observed = fitted.response.everywhere(fitted.sample.scope(part))[clock.sample.rows(part).index]
-        durations = clock.sample.numbers(clock.duration, part)
-        own = [np.sort(durations[observed == arm[0]]) for arm in arms]
-        return np.array([len(d) - np.searchsorted(d, [0, *grid.horizons]) for d in own])
+    early: Array
+    late: Array
 
-    return weights.cohort.total(at_risk)
+
+def _ends(risks: Array, grid: Grid) -> tuple[Array, Array]:
+    """By curve, the survival at the start and at the end of each period."""
+    survival = np.nan_to_num(1 - risks.reshape(-1, len(grid.horizons)))
+    return np.pad(survival[:, :-1], ((0, 0), (1, 0)), constant_values=1), survival
+
+
+def areas_of_periods(risks: Array, grid: Grid) -> Areas:
+    """The exact areas, and their exact slopes, if the hazard is constant within each period."""
+    start, end = _ends(risks, grid)
+    ratio = np.clip(end / np.maximum(start, 1e-300), 1e-12, 1 - 1e-7)
+    mean = exprel(np.log(ratio))  # of the survival within the period, over that at its start
+    late = (1 - mean / ratio) / np.log(ratio)
+    return Areas(grid.widths * (mean - ratio * late), grid.widths * late)
+
+
+def areas_of_steps(survival: Array, clock: Clock, grid: Grid) -> Areas:
+    """The exact areas under curves that are given after every event time, and before the first."""
+    edges = np.append(0, clock.times)
+    lived = so_far(survival[:, :-1] * np.diff(edges))[:, grid.reached]
+    lived += survival[:, grid.reached] * (grid.horizons - edges[grid.reached])
+    start, end = _ends(1 - survival[:, grid.reached], grid)
+    above_end = np.diff(lived, prepend=0) - grid.widths * end
+    early = np.where(start - end > 1e-12, above_end / np.maximum(start - end, 1e-12), grid.widths)
+    return Areas(early, grid.widths - early)
+
+
+def restricted_means(risks: Estimates, areas: Areas) -> Estimates:
+    """The area under each survival curve up to each time."""
+    n_curves, n = areas.early.shape
+    early, late = areas.early.ravel(), areas.late.ravel()
+    starts_later = np.arange(n_curves * n) % n > 0
+    periods = risks.linear(
+        -sparse.diags_array([late, (early * starts_later)[1:]], offsets=[0, -1]), early + late
+    )
+    totals = periods.linear(sparse.block_diag([np.tri(n)] * n_curves))
+    return totals.only_where(np.isfinite(risks.values))

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
-from counterpoise.data.partition import Partition
-from counterpoise.effects.arms import ArmCells, one_decision_model
-from counterpoise.effects.checks import check_design
-from counterpoise.effects.curves import RiskCurves
-from counterpoise.effects.durations import from_then_on, make_clock, so_far
-from counterpoise.effects.grid import duration_grid, still_followed
-from counterpoise.effects.inference import Estimates, Inference, choose_inference
-from counterpoise.effects.outcomes import check_range, outcome_rows, undecided
-from counterpoise.engine.solution import RowScores
-from counterpoise.entry import expect, public
+from counterpoise.effects.analysis import Leaving, open_analysis
+from counterpoise.effects.curves import RiskCurves, numbers_at_risk
+from counterpoise.effects.effect import need_arms
+from counterpoise.effects.grid import areas_of_steps, duration_grid
+from counterpoise.entry import expect, public, recorded
 from counterpoise.errors import OptionError
+from counterpoise.estimators.durations import make_clock
+from counterpoise.estimators.product_limit import ProductLimit
 from counterpoise.formula.expression import column, outcome_named
-from counterpoise.formula.learn import Categories
-from counterpoise.formula.matrix import pieces
 from counterpoise.formula.terms import Formula
-from counterpoise.result import Array
-from counterpoise.weighting.recipes import Weighing
-from counterpoise.weighting.weights import Weights
+from counterpoise.inference.options import Options, Variance
+from counterpoise.protocol.outcomes import Request
+from counterpoise.protocol.positivity import check_positivity
+from counterpoise.weighting.weights import Weights, scheme_of
 
 
+@recorded
 @public
 def kaplan_meier(
     weights: Weights,
@@ -35,7 +30,8 @@ def kaplan_meier(
     event: str,
     *,
     times: Sequence[float] = (),
-    variance: str = "stacked",
+    leaving: Leaving | None = None,
+    variance: Variance = "stacked",
     cluster: str | None = None,
     replicates: int | None = None,
     seed: int | None = None,
@@ -50,7 +46,7 @@ def kaplan_meier(
         comparison, such as ``"status == 2"``.
     times : list of float, optional
         Times to print. The last is the one for `.at()`, reports, `sensitivity` and `e_value`.
-    variance, cluster, replicates, seed
+    leaving, variance, cluster, replicates, seed
         As in `msm`.
 
     Returns
@@ -68,82 +64,28 @@ def kaplan_meier(
     """
     for name in (duration, event):
         expect(name, str, "the name of a column")
-    return _kaplan_meier(
-        choose_inference(weights, variance, cluster, replicates, seed), duration, event, times
-    )
-
-
-def _kaplan_meier(inference: Inference, duration: str, event: str, times: Sequence[float]) -> RiskCurves:
-    weights, cohort = inference.weights, inference.cohort
-    node = outcome_named(event, cohort.source.names)
-    fitted = one_decision_model(weights, "cp.kaplan_meier").fitted
+    protocol = scheme_of(weights).protocol
+    cohort, response = protocol.cohort, protocol.response
+    need_arms(protocol, "cp.kaplan_meier")
     if cohort.time:
         raise OptionError(
             'cp.kaplan_meier takes one row per person. For long data use cp.msm with family="binomial".'
         )
-    formula = Formula(node, ((),), event)
-    sample, _ = outcome_rows(weights, formula, False, [column(duration)])
-    check_range(weights, sample, node, "binomial")
-    cautions = check_design(weights, formula, sample, True)
-    clock = make_clock(cohort, sample, column(duration), partial(sample.numbers, node))
-    grid, cells = duration_grid(clock, times, cohort.n_people), ArmCells(fitted, None, Categories(("",)))
-    order = [1, 0] if cells.size == 2 else [*range(1, cells.size), 0]
-
-    def by_arm(weighing: Weighing, part: Partition) -> Array:
-        return np.asarray((cells.flags(part)[order] * weighing.values(part))[:, sample.rows(part).index])
-
-    def curves(weighing: Weighing) -> tuple[Array, Array, Array]:
-        events, exits = cohort.total(
-            lambda part: (
-                clock.at(part, (w := by_arm(weighing, part)) * sample.numbers(node, part)),
-                clock.at(part, w),
-            )
-        )
-        at_risk = from_then_on(exits)
-        hazard = np.minimum(events / np.maximum(at_risk, 1e-300), 1)
-        survival = np.cumulative_prod(1 - hazard, axis=1, include_initial=True)[:, grid.reached]
-        return survival, hazard, np.where(hazard < 1 - 1e-12, at_risk - events, np.inf) + 1e-300
-
-    weighing = weights.weighing
-    survival, hazard, survivors = curves(weighing)
-    sizes = still_followed(weights, clock, [np.array([arm]) for arm in order], grid)
-    values, notes = (
-        np.where((sizes[:, 1:].ravel() > 0) | (survival.ravel() < 1e-12), 1 - survival.ravel(), np.nan),
-        list[str](),
-    )
-    if inference.kind == "bootstrap":
-        draws, notes = inference.bootstrap(lambda own: 1 - curves(own)[0].ravel())
-        risks = Estimates(values, draws=np.array(draws))
-    else:
-        noise = so_far(hazard / survivors)
-
-        def equation(part: Partition) -> Iterator[RowScores]:
-            rows, events, n_times = sample.rows(part), sample.numbers(node, part), len(grid.reached)
-            for i, w in enumerate(by_arm(weighing, part)):
-                for _, piece in pieces(rows):
-                    reached = clock.reached(part)[piece]
-                    jumps = np.where(w[piece] > 0, events[piece] / survivors[i, reached - 1], 0)
-                    # Until a person leaves, their residual is that of everyone at risk.
-                    left = reached <= grid.reached[:, None]
-                    residual = np.where(left, jumps - noise[i, reached], -noise[i, grid.reached, None])
-                    residual *= survival[i, :, None] * w[piece]
-                    where = rows.positions(piece), rows.people(piece)
-                    yield RowScores(0, *where, i * n_times + np.arange(n_times), residual)
-
-        risks = Estimates(values, inference.covariance(inference.influence(equation, len(values))))
-
-    def redo(other: Weights) -> RiskCurves:
-        return _kaplan_meier(replace(inference, weights=other), duration, event, times)
-
-    names = [f"{fitted.response.node.text} = {fitted.response.arms[arm]}" for arm in order]
+    formula = Formula(outcome_named(event, cohort.source.names), ((),), event)
+    request = Request("kaplan_meier", formula, "binomial", duration=column(duration), leaving=leaving)
+    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed))
+    check_positivity(protocol)
+    clock = make_clock(cohort, analysis.outcome.sample, column(duration), analysis.outcome.values)
+    grid, arms = duration_grid(clock, times, cohort.n_people), [*range(1, len(response.arms)), 0]
+    estimator = ProductLimit(analysis.outcome, clock, protocol.ledger, arms, grid.reached)
+    risks, sizes = analysis.inference.infer(estimator), numbers_at_risk(analysis, clock, arms, grid)
+    hazards, _ = estimator.hazards(analysis.inference.original)
     return RiskCurves(
-        f"Weighted Kaplan-Meier risk of `{event}`",
-        event,
-        (*undecided(weights), *notes, *cautions, *grid.notes),
-        inference,
-        names,
-        grid,
-        risks,
-        sizes,
-        redo,
+        analysis,
+        _heading=f"Weighted Kaplan-Meier risk of `{event}` {analysis.scheme.among}".strip(),
+        _names=[f"{response.node.text} = {response.arms[arm]}" for arm in arms],
+        _grid=grid,
+        _risks=risks.only_where((sizes[:, 1:].ravel() > 0) | (risks.values > 1 - 1e-12)),
+        _areas=areas_of_steps(np.cumulative_prod(1 - hazards, axis=1, include_initial=True), clock, grid),
+        _sizes=sizes,
     )

@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
-from counterpoise.data.partition import Partition
-from counterpoise.effects.checks import check_design
-from counterpoise.effects.courses import Course, check_course, course_of
-from counterpoise.effects.durations import cox_equation, read_durations, solve_cox
-from counterpoise.effects.inference import Estimates, Inference, choose_inference
-from counterpoise.effects.outcomes import check_range, outcome_rows, undecided
-from counterpoise.effects.stacked import Influence
-from counterpoise.engine.covariance import sandwich
+from counterpoise.effects.analysis import Analysis, Estimated, Leaving, open_analysis
 from counterpoise.engine.families import Family, Gaussian, LinearBinomial, LogBinomial, Logistic, Poisson
-from counterpoise.engine.problem import Problem
-from counterpoise.engine.solution import Reported, Solution
-from counterpoise.engine.solve import pose, solve
-from counterpoise.entry import public
-from counterpoise.errors import (
-    OptionError,
-    check_choice,
-    count,
-    listing,
-)
-from counterpoise.formula.expression import Node, call, column
-from counterpoise.formula.sample import Census
-from counterpoise.formula.terms import Formula, parse_formula
-from counterpoise.models.checks import check_lags, refuse_separation
-from counterpoise.models.fitted import Resample
-from counterpoise.result import Array, Result, estimates
-from counterpoise.weighting.recipes import Weighing
-from counterpoise.weighting.weights import Weights
+from counterpoise.engine.solve import pose
+from counterpoise.entry import public, recorded
+from counterpoise.errors import DesignError, OptionError, check_choice, count, listing
+from counterpoise.estimators.cox import CoxOnDurations
+from counterpoise.estimators.durations import make_clock
+from counterpoise.estimators.regression import Regression
+from counterpoise.formula.design import Coefficient
+from counterpoise.formula.expression import call, column
+from counterpoise.formula.terms import parse_formula
+from counterpoise.inference.estimates import Estimates
+from counterpoise.inference.options import Options, Variance
+from counterpoise.models.checks import check_lags
+from counterpoise.notes import setting
+from counterpoise.protocol.kinds import Kind
+from counterpoise.protocol.outcomes import Outcome, Request, filled_covariates
+from counterpoise.protocol.positivity import check_positivity
+from counterpoise.result import Array, estimates
+from counterpoise.weighting.weights import Weights, scheme_of
 
 # Each family's links, the usual one first, with what a coefficient then is.
 FAMILIES: dict[str, dict[str, tuple[Family, str]]] = {
@@ -51,179 +43,115 @@ FAMILIES: dict[str, dict[str, tuple[Family, str]]] = {
 }
 
 
-class Replicate(NamedTuple):
-    """An outcome model fitted to one resample, without the weights that it needed."""
-
-    resample: Resample | None
-    solution: Solution
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Msm(Result):
-    """A fitted marginal structural model. `.table` holds its coefficients, on the link scale.
+class Msm(Estimated):
+    """A fitted marginal structural model. `.table` holds its coefficients, on the link scale."""
 
-    Attributes
-    ----------
-    weights : Weights
-    variance : str
-        The variance that was used.
-    """
-
-    inference: Inference
-    formula: Formula
-    family: str
-    link: str
-    last_only: bool
-    duration: Node | None
-    course: Course | None
-    census: Census
-    solution: Solution
-    influence: Influence | None  # on the estimating equations; None under the bootstrap
-    replicates: Sequence[Replicate]
-    remarks: tuple[str, ...]
-    cautions: Sequence[str]
-    redo: Callable[[Weights], Msm]
+    _link: str
+    _regression: Regression
+    _found: Estimates | DesignError  # a hazard model may serve a strategy that its coefficients cannot
 
     @property
-    def weights(self) -> Weights:
-        return self.inference.weights
+    def formula(self) -> str:
+        """The formula, as text."""
+        return self._analysis.outcome.formula.text
 
     @property
-    def variance(self) -> str:
-        return self.inference.kind
+    def vcov(self) -> Array:
+        """The covariance matrix of the coefficients, in the table's order; NaN where one has no estimate."""
+        return self._coefficients.vcov
 
     @property
-    def outcome_name(self) -> str:
-        assert self.formula.response is not None
-        return self.formula.response.text
-
-    @property
-    def is_survival(self) -> bool:
-        """Whether the outcome is an event that ends follow-up."""
-        return self.family == "cox" or (self.course is not None and self.course.is_survival)
-
-    @cached_property
-    def reported(self) -> Reported:
-        """The coefficients as contrasts of the working parameters."""
-        return self.solution.report()
-
-    @cached_property
-    def covariance(self) -> Array | None:
-        """The covariance of the working parameters, except under the bootstrap."""
-        if self.influence is None:
-            return None
-        return sandwich(self.solution.inverse, self.inference.covariance(self.influence)).matrix
-
-    def contrasts(self, rows: Any) -> Estimates:
-        """Linear combinations of the working parameters; NaN where the data do not determine one."""
-
-        def values(solution: Solution) -> Array:
-            return np.where(solution.inverse.estimable(rows), rows @ solution.parameters, np.nan)
-
-        if self.covariance is None:
-            return Estimates(
-                values(self.solution), draws=np.array([values(r.solution) for r in self.replicates])
-            )
-        return Estimates(values(self.solution), rows @ (rows @ self.covariance).T)
-
-    @cached_property
-    def _shown_columns(self) -> Array:
-        """A Cox model's baseline hazard is not shown."""
-        design = self.solution.problem.design
-        return np.flatnonzero(
-            [self.family != "cox" or bool(design.predictors[c.predictor]) for c in design.coefficients]
-        )
-
-    @cached_property
     def _coefficients(self) -> Estimates:
-        found = self.contrasts(self.reported.contrasts[self._shown_columns])
-        blank = self.reported.blank(np.zeros(len(self.reported.aliased)))[self._shown_columns]
-        values = self.reported.contrasts[self._shown_columns] @ self.solution.parameters + blank
-        if found.draws is not None and self.reported.aliased.any():
-            reports = [(r.solution.report(), r.solution.parameters) for r in self.replicates]
-            draws = [
-                np.where((own.aliased == self.reported.aliased).all(), own.blank(own.contrasts @ p), np.nan)
-                for own, p in reports
-            ]
-            found = found._replace(
-                draws=np.where(np.isnan(found.draws), np.array(draws)[:, self._shown_columns], found.draws)
-            )
-        return found._replace(values=values)
+        if isinstance(self._found, DesignError):
+            raise self._found
+        return self._found
+
+    @property
+    def _family(self) -> str:
+        return self._analysis.outcome.request.family
+
+    @property
+    def _scale(self) -> str:
+        """What the coefficients are."""
+        return FAMILIES[self._family][self._link][1]
+
+    @property
+    def _shown(self) -> list[Coefficient]:
+        return [self._regression.problem.design.coefficients[j] for j in self._regression.shown]
 
     @cached_property
     def _table(self) -> pl.DataFrame:
-        names = self.solution.problem.design.names
         return estimates(
-            [names[j] for j in self._shown_columns], self._coefficients.values, self._coefficients.std_errors
+            [own.name for own in self._shown], self._coefficients.values, self._coefficients.std_errors
         )
 
     def _ratios(self) -> pl.DataFrame:
         return self._table.with_columns(pl.col("estimate", "conf_low", "conf_high").exp())
 
     def summary(self) -> pl.DataFrame:
-        if self.link == "identity":
+        if isinstance(self._found, DesignError):
+            return pl.DataFrame()
+        if self._link == "identity":
             return self.table
-        ratios = self._ratios().select(
-            pl.when(pl.col("term") != "Intercept").then(pl.col(name)).alias(shown)
-            for name, shown in {
-                "estimate": "ratio",
-                "conf_low": "ratio_low",
-                "conf_high": "ratio_high",
-            }.items()
+        names = {"estimate": "ratio", "conf_low": "ratio_low", "conf_high": "ratio_high"}
+        return self.table.hstack(
+            self._ratios().select(
+                pl.when(pl.col("term") != "Intercept").then(pl.col(name)).alias(shown)
+                for name, shown in names.items()
+            )
         )
-        return self.table.hstack(ratios)
-
-    @property
-    def scale(self) -> str:
-        """What the coefficients are."""
-        return FAMILIES[self.family][self.link][1]
 
     @property
     def title(self) -> str:
-        size = f"{count(self.census.by_time.sum(), 'row')}, {count(self.census.people, 'person', 'people')}"
-        return (
-            f"Marginal structural model ({self.family}): {self.formula.text}\n{size}; coefficients are "
-            f"{self.scale}"
-        )
+        census, among = self._analysis.outcome.census, self._analysis.scheme.among
+        size = f"{count(census.by_time.sum(), 'row')}, {count(census.people, 'person', 'people')}"
+        scale = f"{self._scale} {among}".strip()
+        return f"Marginal structural model ({self._family}): {self.formula}\n{size}; coefficients are {scale}"
 
     @property
     def notes(self) -> tuple[str, ...]:
-        names, notes = self.solution.problem.design.names, [self.inference.description, *self.remarks]
+        if isinstance(self._found, DesignError):
+            return (f"The coefficients are withheld. {self._found}",)
+        reported, notes = self._regression.reported(self._analysis.inference.original), []
         for chosen, text in (
-            (self.reported.aliased, "Aliased, and left out"),
-            (self.reported.infinite, "No finite estimate, because the outcome does not vary in a cell"),
+            (reported.aliased, "Aliased, and left out"),
+            (reported.infinite, "No finite estimate, because the outcome does not vary in a cell"),
         ):
-            if found := [names[j] for j in self._shown_columns if chosen[j]]:
+            if found := [
+                own.name
+                for own, blank in zip(self._shown, chosen[self._regression.shown], strict=True)
+                if blank
+            ]:
                 notes.append(f"{text}: {listing(found, 10)}.")
-        return (*notes, *self._coefficients.notes)
+        return self._notes_with(*notes, *self._found.notes)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the coefficients that do not belong to time alone, as ratios if they are logarithms."""
         from counterpoise import style
 
-        design = self.solution.problem.design
-        table = self._ratios() if (is_ratio := self.link != "identity") else self._table
-        rows = table.filter(
-            pl.Series(
-                [bool(design.predictors[design.coefficients[j].predictor]) for j in self._shown_columns]
-            )
-        )
+        predictors = self._regression.problem.design.predictors
+        table = self._ratios() if (is_ratio := self._link != "identity") else self._table
+        rows = table.filter(pl.Series([bool(predictors[own.predictor]) for own in self._shown]))
         rows = (rows if rows.height else table).head(60)
         with style.canvas(ax, style.height_for(rows["term"].to_list())) as ax:
-            style.forest(ax, rows["term"].to_list(), rows, self.scale.removeprefix("log "), is_ratio)
+            style.forest(ax, rows["term"].to_list(), rows, self._scale.removeprefix("log "), is_ratio)
             return ax.figure
 
 
+@recorded
 @public
 def msm(
     formula: str,
     weights: Weights,
     *,
-    family: str = "gaussian",
-    link: str | None = None,
-    rows: str = "all",
+    family: Literal["gaussian", "binomial", "poisson", "cox"] = "gaussian",
+    link: Literal["logit", "log", "identity"] | None = None,
+    rows: Literal["all", "last"] = "all",
     duration: str | None = None,
-    variance: str = "stacked",
+    kind: Kind | None = None,
+    leaving: Leaving | None = None,
+    variance: Variance = "stacked",
     cluster: str | None = None,
     replicates: int | None = None,
     seed: int | None = None,
@@ -244,6 +172,12 @@ def msm(
         ``"last"`` uses the study's final time only, for an end-of-study outcome.
     duration : str, optional
         For ``"cox"`` with one row per person: the column of follow-up times.
+    kind : {"event", "repeated"}, optional
+        Whether a 0/1 outcome is an event that ends follow-up, or is measured afresh at each time. You are
+        asked where the data do not show it. Rows after an ``"event"`` are left out of every model.
+    leaving : {"random"}, optional
+        States that people who leave, or are dropped, without a censoring model do so at random. You are asked
+        where they differ from those who stay.
     variance : {"stacked", "robust", "bootstrap"}
         ``"stacked"`` allows for fitting the weight models; ``"robust"`` treats the weights as known.
     cluster : str, optional
@@ -264,92 +198,67 @@ def msm(
     >>> round(result.table["estimate"][-1], 1)  # the simulated effect is 0.5
     0.5
     """
-    inference = choose_inference(weights, variance, cluster, replicates, seed)
-    check_choice("family", family, FAMILIES)
-    check_choice("link", link := link or next(iter(FAMILIES[family])), FAMILIES[family])
-    check_choice("rows", rows, ("all", "last"))
-    return fit_msm(inference, parse_formula(formula), family, link, rows == "last", duration)
-
-
-def fit_msm(
-    inference: Inference, formula: Formula, family: str, link: str, last_only: bool, duration: str | None
-) -> Msm:
-    """Check and fit an outcome model."""
-    weights, cohort, outcome = inference.weights, inference.cohort, formula.response
-    assert outcome is not None
-    span = _duration_column(cohort.time, family, last_only, duration)
-    full = formula
-    if family == "cox":
-        baseline = [(), *([(call("C", column(cohort.time)),)] if cohort.time else [])]
-        full = replace(formula.only([*baseline, *formula.terms]), text=formula.text)
-    # A covariate that was filled in for the treatment model is filled in here too, with its indicator.
-    fills = {
-        a: v
-        for a, v in weights.model.fitted.sample.context.fills.items()
-        if a in formula.atoms and a not in outcome.atoms
-    }
-    full = replace(full.plus((call("missing", atom),) for atom in fills), text=formula.text)
-    sample, census = outcome_rows(weights, full, last_only, [span] if span else [], fills)
-    repeated = census.people < census.by_time.sum()
-    check_range(weights, sample, outcome, family)
-    course = course_of(cohort, sample, outcome) if repeated else None
-    if course:
-        check_course(weights, outcome, sample, course, family)
-    cautions = check_design(weights, full, sample, not repeated)
-
-    def weighted(weighing: Weighing) -> Callable[[Partition], Array]:
-        return lambda part: weighing.values(part)[sample.rows(part).index]
-
-    response = partial(sample.numbers, outcome)
-    problem = pose(
-        cohort, full, sample, census, FAMILIES[family][link][0], response, weighted(weights.weighing)
-    )
-    if cohort.time and weights.treatment:
-        check_lags(cohort, problem, weights.model.fitted.response.node)
-
-    def fitted(problem: Problem, near: Solution | None = None) -> Solution:
-        return solve_cox(cohort, problem, span, near) if span else solve(cohort, problem, near)
-
-    solution = fitted(problem)
-    refuse_separation(cohort, solution.problem, "Check the outcome, or use fewer terms.")
-    influence, replicates, remarks = None, list[Replicate](), list[str]()
-    if inference.kind == "bootstrap":
-
-        def replicate(weighing: Weighing) -> Replicate:
-            own = fitted(replace(solution.problem, weights=weighted(weighing)), solution)
-            # Only a Cox model's curves need the weights again; dropping them frees the refitted models.
-            return Replicate(
-                weighing.resample, own if span else replace(own, problem=replace(own.problem, weights=None))
-            )
-
-        replicates, remarks = inference.bootstrap(replicate)
-    else:
-        equation = (
-            cox_equation(read_durations(cohort, solution, span), solution) if span else solution.row_scores
-        )
-        influence = inference.influence(equation, problem.space.size)
-
-    def redo(other: Weights) -> Msm:
-        return fit_msm(replace(inference, weights=other), formula, family, link, last_only, duration)
-
-    parts = (
-        last_only,
-        span,
-        course,
-        census,
-        solution,
-        influence,
-        replicates,
-        (*weights.model.fitted.response.coding, *undecided(weights), *remarks, *cautions),
-        cautions,
-        redo,
-    )
-    return Msm(inference, formula, family, link, *parts)
-
-
-def _duration_column(time: str | None, family: str, last_only: bool, duration: str | None) -> Node | None:
-    if duration is not None and (family != "cox" or time is not None or not isinstance(duration, str)):
+    usual, *_ = FAMILIES[family]
+    check_choice("link", chosen := link or usual, FAMILIES[family])
+    protocol, parsed = scheme_of(weights).protocol, parse_formula(formula)
+    time, terms = protocol.cohort.time, parsed.terms
+    if duration is not None and (family != "cox" or time is not None):
         raise OptionError('duration= names a column, for family="cox" with one row per person. Leave it out.')
-    if family == "cox" and (last_only or (time is None and duration is None)):
-        raise OptionError('family="cox" needs all rows of long data, or duration= with one row per person.')
-    return column(duration) if duration else None
+    if family == "cox":
+        if rows == "last" or not (time or duration):
+            raise OptionError(
+                'family="cox" needs all rows of long data, or duration= with one row per person.'
+            )
+        terms = ((), *([(call("C", column(time)),)] if time else []), *terms)  # the baseline hazard
+    # A covariate that was filled in for the treatment model is filled in here too, with its indicator.
+    indicators = [
+        (call("missing", atom if atom in parsed.atoms else call("baseline", atom)),)
+        for atom in filled_covariates(protocol, parsed)
+    ]
+    request = Request(
+        "msm",
+        replace(parsed.only([*terms, *indicators]), text=parsed.text),
+        family,
+        last_only=rows == "last",
+        duration=column(duration) if duration else None,
+        kind=kind,
+        leaving=leaving,
+    )
+    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed))
+    analysis = analysis.noting(protocol.response.coding)
+    if family == "cox" and analysis.outcome.kind == "repeated":
+        raise DesignError(
+            "A Cox model is of an event that ends follow-up, and rows come after the person's "
+            f"`{request.node.text}`. To study the first event, {setting('msm', kind='event')}."
+        )
+    regression = regression_on(analysis, analysis.outcome, chosen)
+    try:
+        check_positivity(analysis.protocol)
+    except DesignError as error:
+        if not analysis.outcome.is_hazard:
+            raise
+        return Msm(analysis, chosen, regression, error)
+    return Msm(analysis, chosen, regression, analysis.inference.infer(regression))
+
+
+def regression_on(analysis: Analysis, outcome: Outcome, link: str) -> Regression:
+    """The estimator of an outcome model on some rows."""
+    cohort, request, sample = analysis.cohort, outcome.request, outcome.sample
+    problem = pose(
+        cohort,
+        request.formula,
+        sample,
+        outcome.census,
+        FAMILIES[request.family][link][0],
+        outcome.values,
+        None,
+    )
+    if cohort.time and analysis.protocol.decisions:
+        check_lags(cohort, problem, analysis.protocol.treatment)
+    design = problem.design
+    shown = np.flatnonzero(
+        [request.family != "cox" or bool(design.predictors[c.predictor]) for c in design.coefficients]
+    )
+    if request.duration is None:
+        return Regression(problem, shown)
+    return CoxOnDurations(problem, shown, make_clock(cohort, sample, request.duration, outcome.values))

@@ -42,8 +42,8 @@ def conditioned(cohort: Cohort, design: Design, space: Space, partition: int) ->
             f"`{design.predictor_name(k)}` reaches {largest[k]:.3g}, beyond safe arithmetic. Rescale it."
         )
     sweeps = _sweep(pilot, space)
-    offsets = _offsets(pilot, times, n_spaced, space) if design.predictors[0] == () else {}
-    return replace(design, sweeps=sweeps, offsets=offsets) if sweeps or offsets else design
+    shifts = _shifts(pilot, times, n_spaced, space) if design.predictors[0] == () else {}
+    return replace(design, sweeps=sweeps, shifts=shifts) if sweeps or shifts else design
 
 
 def _sweep(pilot: Array, space: Space) -> dict[int, Array]:
@@ -71,9 +71,9 @@ def _sweep(pilot: Array, space: Space) -> dict[int, Array]:
     return sweeps
 
 
-def _offsets(pilot: Array, times: Array, n_spaced: int, space: Space) -> dict[int, Array]:
+def _shifts(pilot: Array, times: Array, n_spaced: int, space: Space) -> dict[int, Array]:
     """A value at each time for predictors that are nearly functions of time, such as a large lag."""
-    intercept, offsets = space.shapes[0], {}
+    intercept, shifts = space.shapes[0], {}
     if space.n_times == 1:
         return {}
     typical = np.array(
@@ -84,8 +84,8 @@ def _offsets(pilot: Array, times: Array, n_spaced: int, space: Space) -> dict[in
     left = np.sum((pilot - by_time[:, times]) ** 2, axis=1) / np.maximum(np.sum(pilot**2, axis=1), 1e-300)
     for k in np.flatnonzero((left < _NEARLY_TIME) & (left > _ONLY_TIME)).tolist():
         if intercept.is_free or np.ptp(space.shapes[k].basis, axis=0).max(initial=0) < 1e-12:
-            offsets[k] = by_time[k]
-    return offsets
+            shifts[k] = by_time[k]
+    return shifts
 
 
 def mixing_of(design: Design) -> Array | None:
@@ -101,18 +101,18 @@ def mixing_of(design: Design) -> Array | None:
 def raw_slopes(design: Design, slopes: Array) -> Array:
     """Slopes (time, ..., predictor) on the predictors as they are, from those on the conditioned ones."""
     mixing = mixing_of(design)
-    moved = _with_offsets(design, slopes, -1)
+    moved = _with_shifts(design, slopes, -1)
     return moved if mixing is None else moved @ mixing.T
 
 
 def working_slopes(design: Design, slopes: Array) -> Array:
     """The inverse of `raw_slopes`."""
     mixing = mixing_of(design)
-    return _with_offsets(design, slopes if mixing is None else slopes @ np.linalg.inv(mixing).T, 1)
+    return _with_shifts(design, slopes if mixing is None else slopes @ np.linalg.inv(mixing).T, 1)
 
 
-def _with_offsets(design: Design, slopes: Array, sign: int) -> Array:
+def _with_shifts(design: Design, slopes: Array, sign: int) -> Array:
     moved = slopes.copy()
-    for k, offset in design.offsets.items():
-        moved[..., 0] += sign * (slopes[..., k].T * offset).T
+    for k, shift in design.shifts.items():
+        moved[..., 0] += sign * (slopes[..., k].T * shift).T
     return moved

@@ -48,7 +48,7 @@ class Problem:
 
     def to_coefficients(self) -> Any:
         """The sparse matrix that gives the design's own coefficients from the working parameters."""
-        return self.space.to_coefficients(mixing_of(self.design), self.design.offsets)
+        return self.space.to_coefficients(mixing_of(self.design), self.design.shifts)
 
     def offset(self, matrix: Matrix) -> Array | None:
         """What sends rows to their limits."""

@@ -150,11 +150,11 @@ class Space:
         return np.unique(self.owner, return_index=True)
 
     def to_coefficients(
-        self, mixing: Array | None, offsets: Mapping[int, Array], target: Space | None = None
+        self, mixing: Array | None, shifts: Mapping[int, Array], target: Space | None = None
     ) -> Any:
         """The sparse matrix that gives coefficients from parameters.
 
-        `mixing[j, i]` is how much of the target's predictor j this space's predictor i holds. `offsets` are
+        `mixing[j, i]` is how much of the target's predictor j this space's predictor i holds. `shifts` are
         what was taken from some predictors at each time, and so is owed to the intercepts.
         """
         target = target or self
@@ -179,8 +179,8 @@ class Space:
                 entries.append(
                     (scaled, target.positions[j + shift][rows], self.of_predictor(i + shift)[columns])
                 )
-        for i, offset in offsets.items():
-            owed = -(target.shapes[0].to_coefficients * offset[self.active]) @ self.shapes[i].basis
+        for i, taken in shifts.items():
+            owed = -(target.shapes[0].to_coefficients * taken[self.active]) @ self.shapes[i].basis
             rows, columns = np.nonzero(owed)
             entries += [
                 (owed[rows, columns], target.positions[shift][rows], self.of_predictor(i + shift)[columns])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -16,15 +17,18 @@ from counterpoise.engine.information import Inverse
 from counterpoise.engine.problem import Problem, Sums
 from counterpoise.engine.space import Space
 from counterpoise.entry import expect, public
-from counterpoise.errors import FormulaError, OptionError, check_choice, listing, suggest
+from counterpoise.errors import FormulaError, OptionError, listing, suggest
 from counterpoise.formula.design import Coefficient, lay_out
 from counterpoise.formula.expression import call, column
 from counterpoise.formula.learn import Categories, is_time_only, learn
 from counterpoise.formula.terms import Formula, Term, parse_formula, term_name
+from counterpoise.models.enrolment import joined
 from counterpoise.models.fitted import estimate
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, fit_of
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.result import Array, Table
 
+TestMethod = Literal["lr", "wald", "score", "robust"]
 METHODS = {"lr": "Likelihood-ratio", "wald": "Wald", "score": "Score", "robust": "Cluster-robust Wald"}
 _MOST_FOR_WALD = 4_000
 _CAUTION = "A p-value says nothing about balance. Choose a model by cp.balance or cp.diagnose."
@@ -34,17 +38,17 @@ _CAUTION = "A p-value says nothing about balance. Choose a model by cp.balance o
 class Test(Table):
     """A row for each hypothesis."""
 
-    name: str = "joint_test"
+    _name: str = "joint_test"
 
 
 class _Variant:
     """A model with its siblings' predictors and its own coefficients. It is fitted only if needed."""
 
-    def __init__(self, base: Model, problem: Problem, known: Model | None = None) -> None:
+    def __init__(self, base: ModelFit, problem: Problem, known: ModelFit | None = None) -> None:
         self.base, self.problem, self.known = base, problem, known
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> ModelFit:
         base = self.base
         return self.known or replace(
             base, fitted=estimate(base.cohort, self.problem, base.fitted.response, "ml")
@@ -57,14 +61,14 @@ class _Variant:
         )
 
 
-def _variant(base: Model, problem: Problem) -> _Variant:
+def _variant(base: ModelFit, problem: Problem) -> _Variant:
     design = problem.design.raw
     space = Space(design, problem.family.k)
     design = conditioned(base.cohort, design, space, int(np.argmax(base.census.by_partition)))
     return _Variant(base, replace(problem, design=design, space=space, limits=()))
 
 
-def _with_formula(model: Model, formula: Formula) -> _Variant:
+def _with_formula(model: ModelFit, formula: Formula) -> _Variant:
     own = model.fitted.design
     if formula.terms == own.formula.terms:
         return _Variant(model, model.fitted.problem, model)
@@ -76,7 +80,7 @@ def _with_formula(model: Model, formula: Formula) -> _Variant:
 
 
 @public
-def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: str | None = None) -> Test:
+def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: TestMethod | None = None) -> Test:
     """Test that some terms are all zero, or test two nested models against each other.
 
     Parameters
@@ -100,28 +104,29 @@ def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: str 
     >>> cp.joint_test(model, ["sex", "age:sex"]).table["df"].item()
     2
     """
-    method = _method(model, method)
+    fit = fit_of(model)
+    chosen = _method(fit, method)
     if isinstance(terms, Model):
-        small, large = sorted((model, terms), key=lambda each: each.rank)
-        _method(terms, method)
+        small, large = sorted((fit, fit_of(terms)), key=lambda each: each.rank)
+        _method(fit_of(terms), chosen)
         full, null = _nested(small, large)
         name, hypothesis = "all", f"`{large.formula}` adds nothing to `{small.formula}`"
     else:
-        if model.centres:
+        if fit.centres:
             raise OptionError("Test the model as it was fitted, or fit the recentred formula with cp.fit.")
         names = [terms] if isinstance(terms, str) else list(terms)
-        tested = {j for text in names for j in _coefficients_of(model, text)}
-        coefficients = model.fitted.design.coefficients
+        tested = {j for text in names for j in _coefficients_of(fit, text)}
+        coefficients = fit.fitted.design.coefficients
         if not 0 < len(tested) < len(coefficients):
             raise OptionError("Name at least one term to test, and leave at least one in the model.")
-        full = _Variant(model, model.fitted.problem, model)
+        full = _Variant(fit, fit.fitted.problem, fit)
         null = full.having([c for j, c in enumerate(coefficients) if j not in tested])
         name, hypothesis = ", ".join(names), f"every coefficient of {listing(names, 12)} is zero"
-    return _result(method, hypothesis, {name: _test(full, null, method)}, _blind_spot(full.base, method))
+    return _result(chosen, hypothesis, {name: _test(full, null, chosen)}, _blind_spot(full.base, chosen))
 
 
 @public
-def common_slope_test(model: Model, *, method: str | None = None) -> Test:
+def common_slope_test(model: Model, *, method: TestMethod | None = None) -> Test:
     """Test that no slope changes over time: jointly, and for each predictor.
 
     A model with time interactions is tested against common slopes, each predictor with the others left
@@ -146,8 +151,9 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Test:
     >>> cp.common_slope_test(model).table["term"].to_list()
     ['all', 'l']
     """
-    method, time = _method(model, method), model.cohort.time
-    design, notes = model.fitted.design, []
+    fit = fit_of(model)
+    used, time = _method(fit, method), fit.cohort.time
+    design, notes = fit.fitted.design, []
     if time is None or design.active.sum() < 2:
         raise OptionError("Slopes can change only over several times. Fit the model with id= and time=.")
 
@@ -158,8 +164,8 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Test:
         dict.fromkeys(predictor(t) for t in design.formula.terms if 0 < len(predictor(t)) < len(t))
     )
     if varying:
-        _need_main_effects(model, predictor)
-        full = _Variant(model, model.fitted.problem, model)
+        _need_main_effects(fit, predictor)
+        full = _Variant(fit, fit.fitted.problem, fit)
 
         def pair(chosen: Collection[Term]) -> tuple[_Variant, _Variant]:
             level = {
@@ -174,9 +180,9 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Test:
         varying, each_time = [t for t in design.formula.terms if predictor(t)], call("C", column(time))
         if not varying:
             raise OptionError("This model has no predictor apart from time, so it has no slope to test.")
-        free_intercepts = not design.predictors[0] and model.fitted.problem.space.shapes[0].is_free
+        free_intercepts = not design.predictors[0] and fit.fitted.problem.space.shapes[0].is_free
         common = _with_formula(
-            model, design.formula if free_intercepts else design.formula.plus([(each_time,)])
+            fit, design.formula if free_intercepts else design.formula.plus([(each_time,)])
         )
         notes = [
             "The alternative has free slopes."
@@ -185,22 +191,22 @@ def common_slope_test(model: Model, *, method: str | None = None) -> Test:
 
         def pair(chosen: Collection[Term]) -> tuple[_Variant, _Variant]:
             return _with_formula(
-                model, common.problem.design.formula.plus((each_time, *t) for t in chosen)
+                fit, common.problem.design.formula.plus((each_time, *t) for t in chosen)
             ), common
 
-    rows = {"all": _test(*pair(varying), method)}
+    rows = {"all": _test(*pair(varying), used)}
     for term in varying:
         name = term_name(term)
         rows[name if name != "all" else "`all`"] = (
-            rows["all"] if len(varying) == 1 else _test(*pair([term]), method)
+            rows["all"] if len(varying) == 1 else _test(*pair([term]), used)
         )
     return replace(
-        _result(method, "the slope is the same at every time", rows, [*notes, *_blind_spot(model, method)]),
-        name="common_slope_test",
+        _result(used, "the slope is the same at every time", rows, [*notes, *_blind_spot(fit, used)]),
+        _name="common_slope_test",
     )
 
 
-def _blind_spot(model: Model, method: str) -> list[str]:
+def _blind_spot(model: ModelFit, method: str) -> list[str]:
     if method not in ("wald", "robust") or not model.fitted.problem.limits:
         return []
     return [
@@ -209,7 +215,7 @@ def _blind_spot(model: Model, method: str) -> list[str]:
     ]
 
 
-def _need_main_effects(model: Model, predictor: Callable[[Term], Term]) -> None:
+def _need_main_effects(model: ModelFit, predictor: Callable[[Term], Term]) -> None:
     """Refuse a model in which a common slope is not a special case, or would take the intercepts with it."""
     design, shapes = model.fitted.design, model.fitted.problem.space.shapes
     terms = set(map(frozenset, design.formula.terms))
@@ -229,11 +235,9 @@ def _need_main_effects(model: Model, predictor: Callable[[Term], Term]) -> None:
             )
 
 
-def _method(model: Model, method: str | None) -> str:
-    expect(model, Model, "a model from cp.fit")
+def _method(model: ModelFit, method: str | None) -> str:
     model.need_estimates("test")
     method = method or ("robust" if model.sampling else "lr")
-    check_choice("method", method, METHODS)
     if model.sampling and method != "robust":
         raise OptionError(
             f'With sampling weights, method="{method}" rejects far too often. Use method="robust".'
@@ -245,7 +249,7 @@ def _method(model: Model, method: str | None) -> str:
     return method
 
 
-def _coefficients_of(model: Model, text: str) -> list[int]:
+def _coefficients_of(model: ModelFit, text: str) -> list[int]:
     expect(text, str, "a term's name")
     coefficients = model.fitted.design.coefficients
     found = [j for j, c in enumerate(coefficients) if text in (c.name, term_name(c.term))]
@@ -263,9 +267,9 @@ def _coefficients_of(model: Model, text: str) -> list[int]:
     return [j for j, c in enumerate(coefficients) if frozenset(c.term) in wanted]
 
 
-def _nested(small: Model, large: Model) -> tuple[_Variant, _Variant]:
+def _nested(small: ModelFit, large: ModelFit) -> tuple[_Variant, _Variant]:
     """Both models inside one design, once it is proven that the smaller adds nothing to the larger."""
-    cohort, a, b = large.cohort.joined(small.cohort), small.fitted, large.fitted
+    cohort, a, b = joined(large.cohort, small.cohort), small.fitted, large.fitted
     same = (
         a.response.node == b.response.node
         and a.response.arms == b.response.arms
@@ -305,7 +309,7 @@ def _test(full: _Variant, null: _Variant, method: str) -> tuple[float, int]:
     return max(2 * (full.model.loglik - null.model.loglik), 0), df
 
 
-def _wald(model: Model, null: Problem, robust: bool) -> tuple[float, int]:
+def _wald(model: ModelFit, null: Problem, robust: bool) -> tuple[float, int]:
     """The distance from the estimate to the null model's space, in units of its standard errors."""
     solution = model.need_estimates("test")
     inverse, space = solution.inverse, solution.problem.space

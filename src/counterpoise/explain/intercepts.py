@@ -7,14 +7,15 @@ import polars as pl
 from scipy import sparse
 
 from counterpoise.data.partition import Partition
-from counterpoise.entry import expect, public
+from counterpoise.entry import public
 from counterpoise.errors import OptionError, listing
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, fit_of
+from counterpoise.models.model_fit import ModelVariance
 from counterpoise.result import Table, with_keys
 
 
 @public
-def intercepts(model: Model, *, variance: str | None = None) -> Table:
+def intercepts(model: Model, *, variance: ModelVariance | None = None) -> Table:
     """The log odds and probability at each time, with every predictor at zero or its reference level.
 
     Parameters
@@ -33,29 +34,29 @@ def intercepts(model: Model, *, variance: str | None = None) -> Table:
     >>> cp.intercepts(model).table.height
     5
     """
-    expect(model, Model, "a model from cp.fit")
-    model.need_binary("intercepts")
-    model.need_coefficients("intercepts")
-    design, fitted = model.shown, model.fitted
+    fit = fit_of(model)
+    fit.need_binary("intercepts")
+    fit.need_coefficients("intercepts")
+    design, fitted = fit.shown, fit.fitted
     own = [j for j, c in enumerate(design.coefficients) if not design.predictors[c.predictor]]
     if not own:
         raise OptionError("This model has no intercept. Remove `0` or `- 1` from its formula.")
-    all_contrasts = model.recentred[1] if model.recentred else fitted.problem.to_coefficients()
+    all_contrasts = fit.recentred[1] if fit.recentred else fitted.problem.to_coefficients()
     by_time = design.time_columns([design.coefficients[j].time_part for j in own])[design.active]
     contrasts = sparse.csr_array(by_time) @ all_contrasts[own]
-    table = model.estimates(["Intercept"] * len(by_time), contrasts, variance, ratio=False)
+    table = fit.estimates(["Intercept"] * len(by_time), contrasts, variance, ratio=False)
     table = table.with_columns(probability=1 / (1 + (-pl.col("estimate")).exp()))
-    sample, nodes = fitted.sample, [v.node for v in model.variables if not v.is_category]
+    sample, nodes = fitted.sample, [v.node for v in fit.variables if not v.is_category]
 
     def extremes(part: Partition) -> list[list[float]]:
         columns = (sample.numbers(node, part) for node in nodes)
         return [[values.min(initial=np.inf), values.max(initial=-np.inf)] for values in columns]
 
-    ends = np.reshape(list(model.cohort.map(extremes)), (model.cohort.store.n_partitions, len(nodes), 2))
+    ends = np.reshape(list(fit.cohort.map(extremes)), (fit.cohort.store.n_partitions, len(nodes), 2))
     outside = [
         f"`{node.text}` ({low:g} to {high:g})"
         for node, low, high in zip(nodes, ends[..., 0].min(axis=0), ends[..., 1].max(axis=0), strict=True)
-        if not low <= model.centres.get(node, 0) <= high
+        if not low <= fit.centres.get(node, 0) <= high
         and node
         in {a for f in fitted.design.formula.factors if f.op not in ("center", "scale") for a in f.atoms}
     ]

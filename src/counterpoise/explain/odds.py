@@ -19,7 +19,8 @@ from counterpoise.explain.odds_result import OddsRatios
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import Node, column
 from counterpoise.formula.learn import Categories
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, fit_of
+from counterpoise.models.model_fit import ModelFit, ModelVariance
 from counterpoise.models.variables import Variable
 from counterpoise.reading.values import Labels, Values, label_number, show
 from counterpoise.result import Array, with_keys
@@ -35,7 +36,7 @@ def odds_ratios(
     at: Mapping[str, Any] | None = None,
     step: float = 1,
     relative: bool = False,
-    variance: str | None = None,
+    variance: ModelVariance | None = None,
 ) -> OddsRatios:
     """The odds ratio for a predictor, at each time and at values of whatever it interacts with.
 
@@ -67,17 +68,17 @@ def odds_ratios(
     >>> cp.odds_ratios(model, "l", at={"sex": [0, 1]}).table["sex"].to_list()
     [0, 1]
     """
-    expect(model, Model, "a model from cp.fit")
-    model.need_binary("odds_ratios")
-    model.need_coefficients("odds ratios")
+    fit = fit_of(model)
+    fit.need_binary("odds_ratios")
+    fit.need_coefficients("odds ratios")
     check_number("step", step, -1e300, 1e300)
     expect(at or {}, Mapping, "a dict for at=")
-    design, times = model.fitted.design, model.cohort.times
-    variables = {v.node: v for v in model.variables if v.node in design.formula.atoms}
-    node = model.atom(predictor)
+    design, times = fit.fitted.design, fit.cohort.times
+    variables = {v.node: v for v in fit.variables if v.node in design.formula.atoms}
+    node = fit.atom(predictor)
     if node not in variables:
-        raise OptionError(f"`{predictor}` is the time. cp.intercepts(model) shows the odds at each time.")
-    fixed = {model.atom(name): list(v) if np.ndim(v) else [v] for name, v in (at or {}).items()}
+        raise OptionError(f"`{predictor}` is the time. cp.intercepts(fit) shows the odds at each time.")
+    fixed = {fit.atom(name): list(v) if np.ndim(v) else [v] for name, v in (at or {}).items()}
     context = design.sample.context
     fixed |= {a: [int(context.constant(v, a)) for v in own] for a, own in fixed.items() if context.coding(a)}
     if not all(fixed.values()):
@@ -87,7 +88,7 @@ def odds_ratios(
     if not len(shown):
         raise OptionError("No decision is made at those times. Choose times that have rows at risk.")
 
-    own, typical = variables[node], {atom: model.typical[atom] for atom in variables}
+    own, typical = variables[node], {atom: fit.typical[atom] for atom in variables}
     terms = [
         term for term in design.formula.terms if any(node in f.atoms and f.op != "missing" for f in term)
     ]
@@ -102,7 +103,7 @@ def odds_ratios(
         raise OptionError(
             f"`{node.text}` is a category, so it takes no step= or at= of its own. Leave them out."
         )
-    steps = _comparisons(model, own, typical[node])
+    steps = _comparisons(fit, own, typical[node])
     if len(shown) * len(steps) * math.prod(map(len, grid.values())) > _MOST_ROWS:
         raise OptionError(
             f"That would be more than {_MOST_ROWS:,} odds ratios. Fix more moderators with at=."
@@ -112,22 +113,22 @@ def odds_ratios(
     start = {atom: [values[0]] * len(cases) for atom, values in typical.items()}
     start[node] = [case[0][1] for case in cases]
     start |= {atom: [case[i] for case in cases] for i, atom in enumerate(grid, 1)}
-    before = {atom: _encode(model, variables[atom], values) for atom, values in start.items()}
+    before = {atom: _encode(fit, variables[atom], values) for atom, values in start.items()}
     after = (
-        _encode(model, own, [case[0][2] for case in cases])
+        _encode(fit, own, [case[0][2] for case in cases])
         if own.is_category
         else np.asarray(before[node]) + step
     )
     (rows_from, p_from), (rows_to, p_to) = (
-        _evaluate(model, shown, given) for given in (before, before | {node: after})
+        _evaluate(fit, shown, given) for given in (before, before | {node: after})
     )
 
     contrasts, names = rows_to - rows_from, [case[0][0] for case in cases] * len(shown)
     if relative:
-        known = model.estimates(names, contrasts, variance, ratio=True)["estimate"].is_not_null()
+        known = fit.estimates(names, contrasts, variance, ratio=True)["estimate"].is_not_null()
         first = {name: i for i, name in reversed(list(enumerate(names))) if known[i]}
         contrasts = contrasts - contrasts[[first.get(name, names.index(name)) for name in names]]
-    table = model.estimates(names, contrasts, variance, ratio=True).with_columns(
+    table = fit.estimates(names, contrasts, variance, ratio=True).with_columns(
         pl.Series(name, values, nan_to_null=True)
         for name, values in (
             ("probability_from", p_from),
@@ -180,7 +181,7 @@ def _is_linear(factor: Node, atom: Node) -> bool:
 
 
 def _comparisons(
-    model: Model, variable: Variable, typical: tuple[Any, list[Any]]
+    model: ModelFit, variable: Variable, typical: tuple[Any, list[Any]]
 ) -> list[tuple[str, Any, Any]]:
     """Each comparison's name, and the values that it goes from and to."""
     node, (centre, values) = variable.node, typical
@@ -197,11 +198,11 @@ def _comparisons(
     return [(f"{name}[T.{show(value)}]", reference, value) for value in values if value != reference]
 
 
-def _encode(model: Model, variable: Variable, values: Sequence[Any]) -> Values:
+def _encode(model: ModelFit, variable: Variable, values: Sequence[Any]) -> Values:
     levels = variable.levels
     if levels is not None and (variable.is_category or levels.numbers is None):
         texts = [show(float(value) if isinstance(value, bool) else value) for value in values]
-        for text in set(texts) - set(levels.names):
+        if text := next((text for text in texts if text not in levels.names), None):
             raise OptionError(f"`{variable.node.text}` has no level {text}. {suggest(text, levels.names)}")
         return levels.decode(np.array([levels.names.index(text) for text in texts]))
     found = [label_number(value) if isinstance(value, str) else value for value in values]
@@ -210,7 +211,7 @@ def _encode(model: Model, variable: Variable, values: Sequence[Any]) -> Values:
     return np.array(found, dtype=float)
 
 
-def _evaluate(model: Model, times: Array, given: Mapping[Node, Values]) -> tuple[Any, Array]:
+def _evaluate(model: ModelFit, times: Array, given: Mapping[Node, Values]) -> tuple[Any, Array]:
     """The contrasts and probabilities of the same hypothetical rows at each time."""
     fitted, design = model.fitted, model.fitted.design
     first = next(iter(given.values()))

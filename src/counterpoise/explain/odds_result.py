@@ -16,28 +16,28 @@ from counterpoise.result import Result
 class OddsRatios(Result):
     """Odds ratios by time and by moderator."""
 
-    heading: str
-    rows: pl.DataFrame
-    time: str | None
-    moderators: list[str]
-    remarks: tuple[str, ...]
+    _heading: str
+    _rows: pl.DataFrame
+    _time: str | None
+    _moderators: list[str]
+    _remarks: tuple[str, ...]
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the ratios over time, or else over the moderators."""
         from counterpoise import style
 
-        table = self.rows
+        table = self._rows
         low, high, ratio = (table[name].to_numpy() for name in ("conf_low", "conf_high", "estimate"))
         several = ["term"] if table["term"].n_unique() > 1 else []
-        over_time = self.time is not None and table[self.time].n_unique() > 1
+        over_time = self._time is not None and table[self._time].n_unique() > 1
         across = (
-            self.time
+            self._time
             if over_time
             else next(
-                (m for m in self.moderators if table[m].dtype.is_numeric() and table[m].n_unique() > 4), None
+                (m for m in self._moderators if table[m].dtype.is_numeric() and table[m].n_unique() > 4), None
             )
         )
-        keys = [key for key in (*several, *self.moderators) if key != across]
+        keys = [key for key in (*several, *self._moderators) if key != across]
         names = np.array(
             [
                 ", ".join(row[k] if k == "term" else f"{k} = {show(row[k], 4)}" for k in keys)
@@ -78,5 +78,5 @@ class OddsRatios(Result):
                     style.time_ticks(ax.xaxis, list(map(show, ticks)), across)
                 style.legend(ax)
                 style.log_axis(ax, "y")
-            ax.set_title(style.label(self.heading, 70))
+            ax.set_title(style.label(self._heading, 70))
             return ax.figure

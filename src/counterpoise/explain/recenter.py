@@ -17,7 +17,7 @@ from counterpoise.formula.design import Design, lay_out
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import NAME, QUOTED, Node, parse_expression
 from counterpoise.formula.learn import Categories, is_time_only
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, fit_of
 from counterpoise.reading.values import Labels, Values
 from counterpoise.result import Array
 
@@ -44,13 +44,13 @@ def recenter(model: Model, values: Mapping[str, float]) -> Model:
     >>> cp.recenter(model, {"age": 50}).table["term"].to_list()
     ['Intercept', 'I(age - 50)', 'sex', 'I(age - 50):sex']
     """
-    expect(model, Model, "a model from cp.fit")
+    fit = fit_of(model)
     expect(values, Mapping, "a dict of reference values")
-    model.need_coefficients("reference values")
-    design, space = model.fitted.design, model.fitted.problem.space
+    fit.need_coefficients("reference values")
+    design, space = fit.fitted.design, fit.fitted.problem.space
     for name, value in values.items():
         check_number(name, value, -1e300, 1e300)
-    centres = {**model.centres, **{model.atom(name): float(value) for name, value in values.items()}}
+    centres = {**fit.centres, **{fit.atom(name): float(value) for name, value in values.items()}}
     polynomial = [f for f in design.formula.factors if design.state(f) is None and _is_polynomial(f)]
     for atom in centres:
         if not any(atom in factor.atoms for factor in polynomial):
@@ -73,9 +73,9 @@ def recenter(model: Model, values: Mapping[str, float]) -> Model:
             "terms. Add them, as `x * z` does, and fit again."
         )
     contrasts = space.to_coefficients(
-        mixing if swept is None else mixing @ swept, design.offsets, target_space
+        mixing if swept is None else mixing @ swept, design.shifts, target_space
     )
-    return replace(model, centres=centres, recentred=(target, contrasts))
+    return Model(replace(fit, centres=centres, recentred=(target, contrasts)))
 
 
 def _is_polynomial(node: Node) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition, Rows
 from counterpoise.data.times import Times
-from counterpoise.errors import DataError, FormulaError, count
+from counterpoise.errors import EXAMPLE, DataError, FormulaError, count
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.learn import Categories, is_time_only, learn, time_scope
@@ -55,12 +55,12 @@ class Design:
     # Dense predictors that are built less their projection on earlier ones, to keep precision.
     sweeps: Mapping[int, Array] = field(default_factory=dict)
     # And those that are then built less a value for each time, which the intercepts absorb.
-    offsets: Mapping[int, Array] = field(default_factory=dict)
+    shifts: Mapping[int, Array] = field(default_factory=dict)
 
     @property
     def raw(self) -> Design:
         """The design with its predictors as they are."""
-        return replace(self, sweeps={}, offsets={})
+        return replace(self, sweeps={}, shifts={})
 
     @property
     def names(self) -> list[str]:
@@ -99,9 +99,7 @@ class Design:
     def key(self) -> str:
         """Equal for designs that differ only in how their slopes vary, so that they share one matrix."""
         pieces = [[(node.text, index) for node, index in product] for product in self.predictors]
-        return repr(
-            (pieces, [{k: v.tolist() for k, v in own.items()} for own in (self.sweeps, self.offsets)])
-        )
+        return repr((pieces, [{k: v.tolist() for k, v in own.items()} for own in (self.sweeps, self.shifts)]))
 
     def build(self, scope: Scope, rows: Rows) -> Matrix:
         """The predictors on any rows. Undefined values are refused."""
@@ -122,8 +120,8 @@ class Design:
                 if k in self.sweeps:
                     dense[k] -= self.sweeps[k] @ dense[:k]
                 held = {node: values for node, values in held.items() if last_use[node] > k}
-        for k, offset in self.offsets.items():
-            dense[k] -= offset[rows.time]
+        for k, shift in self.shifts.items():
+            dense[k] -= shift[rows.time]
         return Matrix(
             rows, dense, self._sparse(held, len(rows)) if self.n_dense < len(self.predictors) else None
         )
@@ -138,8 +136,9 @@ class Design:
                 row = int(np.argmax(codes < 0))
                 level = values.levels[values.codes[row]] if isinstance(values, Labels) else show(values[row])
                 raise DataError(
-                    f"`{node.text}` has the level {level!r} on {_describe(scope, rows, row)}, which the "
-                    "model was not fitted to. Remove or recode those rows."
+                    f"`{node.text}` has the level {level!r}, which the model was not fitted to{EXAMPLE}. "
+                    "Remove or recode those rows.",
+                    f"on {_describe(scope, rows, row)}",
                 )
             return codes
         if state and node in scope.given:
@@ -149,9 +148,9 @@ class Design:
         if node.op != "column" and not np.isfinite(columns.sum()):
             bad = ~np.isfinite(columns.sum(axis=0))
             raise DataError(
-                f"`{node.text}` is undefined or infinite on at least {count(bad.sum(), 'row')}, for "
-                f"example {_describe(scope, rows, int(np.argmax(bad)))}. Keep its argument within the "
-                "range that it allows."
+                f"`{node.text}` is undefined or infinite on at least {count(bad.sum(), 'row')}{EXAMPLE}. "
+                "Keep its argument within the range that it allows.",
+                _describe(scope, rows, int(np.argmax(bad))),
             )
         return columns
 

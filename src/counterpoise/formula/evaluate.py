@@ -156,9 +156,7 @@ class Scope:
         if node.op == "first":
             return part.is_first().astype(float)
         if node.op == "dropout":
-            leaves = part.is_last(None if self.cut is None else ~self.cut) & (
-                part.rows.time < len(part.times) - 1
-            )
+            leaves = part.is_last(None if self.cut is None else ~self.cut) & ~part.planned_ends
             return np.asarray(leaves * (1 - self.truth(node.args[0])) if node.args else leaves, dtype=float)
         if node.op == "cum":
             return part.cum(self.number(node.args[0]))

@@ -21,7 +21,7 @@ _REQUIRED = object()
 SIGNATURES: dict[str, dict[str, Any]] = {
     **{
         name: {"x": _REQUIRED}
-        for name in ("I", "log", "exp", "sqrt", "abs", "center", "scale", "cum", "baseline")
+        for name in ("I", "log", "exp", "sqrt", "abs", "center", "scale", "cum", "baseline", "missing")
     },
     "C": {"x": _REQUIRED, "reference": None},
     "poly": {"x": _REQUIRED, "degree": 1, "raw": False},
@@ -92,6 +92,11 @@ class Node:
         )
 
     @property
+    def conjuncts(self) -> list[Node]:
+        """The conditions that `and` joins in it."""
+        return [inner for arg in self.args for inner in arg.conjuncts] if self.op == "and" else [self]
+
+    @property
     def source(self) -> str:
         """Text that reads back as this node inside a formula."""
         if self.op == "column":
@@ -117,6 +122,14 @@ def call(function: str, node: Node) -> Node:
     )
 
 
+def all_of(conditions: Sequence[Node]) -> Node | None:
+    """The condition that all of these hold; None if there is none."""
+    if len(conditions) < 2:
+        return next(iter(conditions), None)
+    texts = (f"({own.text})" if own.op == "or" else own.text for own in conditions)
+    return Node("and", tuple(conditions), (), " and ".join(texts))
+
+
 def quote(name: str) -> str:
     """A column's name as a formula must spell it."""
     return name if re.fullmatch(NAME, name) and name not in _WORDS else f"`{name}`"
@@ -125,7 +138,7 @@ def quote(name: str) -> str:
 def check_history(node: Node, time: str | None) -> None:
     """Refuse a history helper in data without times."""
     for inner in node.walk():
-        if inner.op in HISTORY and time is None:
+        if inner.op in HISTORY and inner.op != "baseline" and time is None:
             raise FormulaError(f"`{inner.text}` needs each person's history. Give id= and time= to cp.fit.")
 
 

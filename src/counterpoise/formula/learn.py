@@ -14,7 +14,7 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition, made_up
 from counterpoise.data.quantiles import quantiles
 from counterpoise.data.times import Times
-from counterpoise.errors import DataError, FormulaError, count, listing, suggest
+from counterpoise.errors import EXAMPLE, DataError, FormulaError, count, listing, suggest
 from counterpoise.formula.bases import BSpline, NaturalSpline, Polynomial, Powers
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import BASES, Node
@@ -127,7 +127,7 @@ def _basis(cohort: Cohort, sample: Sample, node: Node) -> Any:
     n, example = cohort.find(lambda part: sample.uses(part) & ~np.isfinite(sample.scope(part).number(inner)))
     if n:
         raise DataError(
-            f"`{inner.text}` is not finite on {count(n, 'row')}, for example {example}. Check its range."
+            f"`{inner.text}` is not finite on {count(n, 'row')}{EXAMPLE}. Check its range.", example
         )
     if node.op == "poly":
         degree, raw = node.options
@@ -241,9 +241,10 @@ def _refuse_stray_text(cohort: Cohort, sample: Sample, node: Node, names: Sequen
 
         n, example = cohort.find(is_stray)
         raise DataError(
-            f"`{node.text}` holds numbers, but also {listing(map(repr, words))} on {count(n, 'row')}, for "
-            f"example {example}. Correct or empty those cells, or write C({node.source}) if it is a "
-            "category."
+            f"`{node.text}` holds numbers, but also {listing(map(repr, words))} on "
+            f"{count(n, 'row')}{EXAMPLE}. Correct or empty those cells, or write C({node.source}) if it is "
+            "a category.",
+            example,
         )
     if (numeric := sum(map(bool, map(_FORMATTED.fullmatch, names)))) > _MOST_NUMERIC_LABELS:
         raise DataError(

@@ -10,7 +10,8 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition, Rows
-from counterpoise.errors import DataError, count
+from counterpoise.data.status import Status, first_reason
+from counterpoise.errors import EXAMPLE, DataError, count
 from counterpoise.formula.evaluate import Context, Scope
 from counterpoise.formula.expression import Node
 from counterpoise.reading.values import is_missing
@@ -25,29 +26,35 @@ class Sample:
     condition: Node | None = None
     cut_by: tuple[Node, ...] = ()  # a history ends where one of these is missing
     cut_at_gaps: bool = False
-    exclusions: tuple[
-        Callable[[Partition], Array], ...
-    ] = ()  # a history also ends where one of these is true
+    # Each gives the rows' statuses. A history also ends at any that is not `ANALYSED`.
+    exclusions: tuple[Callable[[Partition], Array], ...] = ()
     restrictions: tuple[Callable[[Partition], Array], ...] = ()
+
+    @property
+    def can_cut(self) -> bool:
+        """Whether anything could end a history early."""
+        return bool(self.cut_by or self.cut_at_gaps or self.exclusions)
 
     def cut(self, part: Partition) -> Array | None:
         """Rows at or after the end of a history; None if there can be none."""
-        if not (self.cut_by or self.cut_at_gaps or self.exclusions):
-            return None
-        return part.remember(self, "cut", lambda: self._cut(part))
+        return part.remember(self, "cut", lambda: self.status(part) > 0) if self.can_cut else None
 
-    def _cut(self, part: Partition) -> Array:
-        scope, ended = Scope(part, self.context), np.zeros(len(part), dtype=bool)
+    def status(self, part: Partition) -> Array:
+        """On each row, why its history has ended, if it has."""
+        return part.remember(self, "status", lambda: self._status(part))
+
+    def _status(self, part: Partition) -> Array:
+        scope, incomplete = Scope(part, self.context), np.zeros(len(part), dtype=bool)
         for node in self.cut_by:
-            ended |= is_missing(scope.value(node))
+            incomplete |= is_missing(scope.value(node))
         if self.condition is not None and self.cut_by:
             at_risk = scope.truth(self.condition)
-            ended = (ended & (at_risk == 1)) | np.isnan(at_risk)
+            incomplete = (incomplete & (at_risk == 1)) | np.isnan(at_risk)
+        reasons = [Status.MISSING_VALUE.where(incomplete), *(own(part) for own in self.exclusions)]
         if self.cut_at_gaps:
-            ended |= part.after_gap()
-        for exclusion in self.exclusions:
-            ended |= exclusion(part)
-        return part.cum(ended) > 0
+            reasons.append(Status.GAP.where(part.after_gap()))
+        reason = first_reason(reasons)
+        return part.cum(reason * (part.cum(reason > 0) == 1)).astype(np.uint8)
 
     def scope(self, part: Partition) -> Scope:
         """The partition as this sample's formulas see it."""
@@ -75,9 +82,9 @@ class Sample:
         rows = self.rows(part)
         return part.spread(rows, np.ones(len(rows), dtype=bool))
 
-    def ever_uses(self, part: Partition) -> Array:
-        """Whether any row of each row's person is used."""
-        return np.asarray(np.bincount(self.rows(part).person, minlength=part.n_people)[part.rows.person] > 0)
+    def marks(self, part: Partition, chosen: Array) -> Array:
+        """Which rows of the partition are among those chosen from the rows used."""
+        return part.spread(self.rows(part), chosen)
 
     def numbers(self, node: Node, part: Partition) -> Array:
         """An expression's value on the rows used."""
@@ -97,6 +104,11 @@ class Census(NamedTuple):
     cut_rows: int
     cut_people: int
     missing: dict[Node, Examples]
+
+    @property
+    def one_each(self) -> bool:
+        """Whether nobody has more than one row."""
+        return bool(self.people == self.by_time.sum())
 
 
 def take_census(cohort: Cohort, sample: Sample, needed: Sequence[Node], *, thorough: bool = False) -> Census:
@@ -129,5 +141,5 @@ def refuse_missing(census: Census, remedy: str) -> None:
         if found:
             n, example = tally(found)
             raise DataError(
-                f"`{node.text}` is missing or infinite on {count(n, 'row')}, for example {example}. {remedy}"
+                f"`{node.text}` is missing or infinite on {count(n, 'row')}{EXAMPLE}. {remedy}", example
             )

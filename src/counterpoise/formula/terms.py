@@ -140,6 +140,18 @@ class _Parser:
         self.spend(len(left) * len(right))
         return _keyed(tuple(dict.fromkeys(a + b)) for a in left.values() for b in right.values())
 
+    def multiply(self, left: _Terms, right: _Terms) -> _Terms:
+        """A product that the user wrote. A factor on both sides would silently count only once."""
+        on_left = {factor for term in left.values() for factor in term if factor.op != "C"}
+        repeated = next((factor for term in right.values() for factor in term if factor in on_left), None)
+        if repeated is not None:
+            name = repeated.source
+            raise FormulaError(
+                f"In a formula, `{name} * {name}` is just `{name}`. Write I({name}**2) for its square, or "
+                "take it out of one side of the product."
+            )
+        return self.cross(left, right)
+
     def union(self, *parts: _Terms) -> _Terms:
         self.spend(sum(map(len, parts)))
         return _keyed(term for part in parts for term in part.values())
@@ -167,7 +179,7 @@ class _Parser:
         while operator := self.accept("*", "/"):
             right = self.interaction()
             if operator == "*":
-                terms = self.union(terms, right, self.cross(terms, right))
+                terms = self.union(terms, right, self.multiply(terms, right))
             else:
                 whole = tuple(dict.fromkeys(factor for term in terms.values() for factor in term))
                 terms = self.union(terms, self.cross(_keyed([whole]), right))
@@ -176,7 +188,7 @@ class _Parser:
     def interaction(self) -> _Terms:
         terms = self.power()
         while self.accept(":"):
-            terms = self.cross(terms, self.power())
+            terms = self.multiply(terms, self.power())
         return terms
 
     def power(self) -> _Terms:

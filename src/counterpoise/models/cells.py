@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -14,10 +14,12 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.times import Times
 from counterpoise.engine.families import with_reference
+from counterpoise.engine.problem import RowValues
 from counterpoise.errors import count, listing
 from counterpoise.formula.matrix import pieces
 from counterpoise.models.fitted import Fitted
-from counterpoise.models.variables import Variable, find_roles
+from counterpoise.models.roles import Role, find_roles
+from counterpoise.models.variables import Variable
 from counterpoise.result import Array
 
 FALSE_ALARM = 1e-3  # over all cells together
@@ -40,7 +42,7 @@ class Cell(NamedTuple):
     n: int
     n_arm: int
     status: str
-    lacking: tuple[int, ...] = ()  # for the end of a range: the arms that have next to no rows there
+    holds: RowValues | None = None  # which rows at risk are in a cell that is never reached
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Cells:
 
     times: Times
     found: list[Cell]
+    # By arm, the rows in any cell that lacks it, and the arm's rate among those with the same time and
+    # history.
+    barred: Callable[[Partition], tuple[Array, Array]] | None = None
 
     def describe(self, cells: Sequence[Cell]) -> str:
         """Cells in words, with those that differ only in time named together."""
@@ -118,16 +123,40 @@ class _Plan:
         strata = by(stratum, math.prod(self.sizes[v] for v in self.history))
         return _Tally(strata, np.concatenate([strata.sum(axis=2, keepdims=True), *singles], axis=2), pairs)
 
-    def unexplained(self, surprise: Array, counts: _Tally, part: Partition) -> Array:
-        """For each arm, the rows that a limit bars from it outside the cells counted, and their surprise."""
-        time, stratum, levels = self.codes(part)
+    def holds(self, positions: Sequence[int], time: int | None, part: Partition) -> Array:
+        """Which rows have all these levels, at one time or at any. Position 0 is everyone."""
+        inside, starts = self.fitted.sampling(part) > 0, np.cumsum([1, *self.sizes])
+        for position in filter(None, positions):
+            v = int(np.searchsorted(starts, position, side="right")) - 1
+            inside &= self.variables[v].codes(self.fitted.sample, part) == position - starts[v]
+        return (
+            inside
+            if time is None or self.n_times == 1
+            else inside & (self.fitted.sample.rows(part).time == time)
+        )
+
+    def at_limit(self, part: Partition) -> Array:
+        """For each arm, the rows to which the fit gives no chance of it."""
         offset = self.fitted.problem.own_offset(part)
-        assert offset is not None
-        barred = (scores := with_reference(offset)) < scores.max(axis=0)
+        if offset is None:
+            return np.zeros((len(self.fitted.response.arms), len(self.fitted.observed(part))), dtype=bool)
+        return np.asarray((scores := with_reference(offset)) < scores.max(axis=0))
+
+    def barred(self, rates: Array, empty: Array, part: Partition) -> tuple[Array, Array]:
+        """For each arm, the rows at a limit or at a level that lacks it; and the arm's usual rate."""
+        _, stratum, levels = self.codes(part)
+        barred = self.at_limit(part)
+        for start, codes in zip(np.cumsum([1, *self.sizes]), levels, strict=False):
+            barred |= empty[:, start + codes]
+        return barred, rates[:, stratum]
+
+    def unexplained(self, surprise: Array, counts: _Tally, part: Partition) -> Array:
+        """For each arm, the surprise of each row that a limit bars from it outside the cells counted."""
+        time, stratum, levels = self.codes(part)
+        barred = self.at_limit(part)
         for start, codes in zip(np.cumsum([1, *self.sizes]), levels, strict=False):
             barred &= counts.singles[:, time, start + codes] > 0
-        barred &= surprise[:, stratum] > 0
-        return np.array([barred.sum(axis=1), (barred * surprise[:, stratum]).sum(axis=1)])
+        return np.asarray(barred * surprise[:, stratum])
 
 
 def find_cells(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable], one_decision: bool) -> Cells:
@@ -174,7 +203,7 @@ def find_cells(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable], on
     fixed = [
         v
         for v, variable in enumerate(discrete)
-        if not one_decision and roles[variable.node].kind in ("past", "time")
+        if not one_decision and roles[variable.node] in (Role.PAST, Role.INHERITED, Role.TIME)
     ]
     history = [
         v
@@ -183,7 +212,8 @@ def find_cells(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable], on
     ]
     plan = _Plan(fitted, discrete, sizes, paired, history, plan.n_times)
     strata = (cohort.total(partial(plan.tally, None)) if history else counts).strata.reshape(len(pooled), -1)
-    surprise = surprise_of(strata / np.maximum(strata.sum(axis=0), 1))
+    usual = strata / np.maximum(strata.sum(axis=0), 1)
+    surprise = surprise_of(usual)
     evidence, own_rate = cohort.total(partial(plan.tally, surprise)), surprise_of(rates)
     threshold = np.log((np.count_nonzero(by_time) + np.count_nonzero(in_both)) / FALSE_ALARM)
 
@@ -195,7 +225,8 @@ def find_cells(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable], on
             if min(surprises) > threshold
             else "thin"
         )
-        found.append(Cell(" and ".join(labels[j] for j in levels), time, int(arm), int(n), 0, status))
+        label = " and ".join(labels[j] for j in levels)
+        found.append(Cell(label, time, int(arm), int(n), 0, status, partial(plan.holds, levels, time)))
 
     for arm, j in np.argwhere(empty_pooled):
         add([j], None, arm, pooled[:, j].sum(), evidence.singles[arm, :, j].sum())
@@ -222,11 +253,21 @@ def find_cells(cohort: Cohort, fitted: Fitted, variables: Sequence[Variable], on
     if fitted.solution and fitted.problem.limits:
         # The fit chose this region, so each parameter that it spent on it must be paid for.
         spent = 4 * (fitted.solution.aliasing.rank - fitted.solution.inverse.rank)
-        for arm, (n, total) in enumerate(cohort.total(partial(plan.unexplained, surprise, counts)).T):
+        unexplained = partial(plan.unexplained, surprise, counts)
+        totals = cohort.total(lambda part: np.sum([(own := unexplained(part)) > 0, own], axis=-1))
+        for arm, (n, total) in enumerate(totals.T):
             if n > sum(in_both[empty_pairs[arm]]):
                 status = "never" if total > threshold + spent else "thin"
-                found.append(Cell("a region that the predictors set apart", None, arm, int(n), 0, status))
-    return Cells(cohort.times, found)
+                label, holds = (
+                    "a region that the predictors set apart",
+                    partial(_surprising, unexplained, arm),
+                )
+                found.append(Cell(label, None, arm, int(n), 0, status, holds))
+    return Cells(cohort.times, found, partial(plan.barred, usual, empty_pooled))
+
+
+def _surprising(surprise: RowValues, arm: int, part: Partition) -> Array:
+    return np.asarray(surprise(part)[arm] > 0)
 
 
 def surprise_of(rate: Array) -> Array:

@@ -10,11 +10,12 @@ from counterpoise.data.cohort import Cohort, Examples, examples, tally
 from counterpoise.data.partition import Partition
 from counterpoise.engine.families import LIMIT
 from counterpoise.engine.problem import Problem
-from counterpoise.errors import DataError, DesignError, FitError, count, listing
+from counterpoise.errors import EXAMPLE, DataError, DesignError, FitError, count, listing
 from counterpoise.formula.expression import Node, check_history
 from counterpoise.formula.sample import Census, Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.response import Response
+from counterpoise.notes import Note, caution, setting
 from counterpoise.reading.values import as_numbers, show
 from counterpoise.result import Array
 
@@ -26,10 +27,10 @@ def refuse_gaps(cohort: Cohort) -> None:
     if cohort.gaps:
         _, example = cohort.find(Partition.after_gap)
         raise DataError(
-            f"{count(cohort.gaps, 'person skips', 'people skip')} a value of `{cohort.time}`, for example "
-            "before "
-            f'{example}. Add the missing rows, or pass gaps="censor" to end follow-up at the gap. '
-            "If visits are irregular, number them or group them into periods."
+            f"{count(cohort.gaps, 'person skips', 'people skip')} a value of `{cohort.time}`{EXAMPLE}. Add "
+            f"the missing rows, or {setting('fit', gaps='censor')} to end follow-up at the gap. If visits "
+            "are irregular, number them or group them into periods.",
+            f"before {example}",
         )
 
 
@@ -49,7 +50,7 @@ def check_formula(formula: Formula, condition: Node | None, time: str | None) ->
             )
 
 
-def labelled_numbers(cohort: Cohort, formula: Formula) -> list[str]:
+def labelled_numbers(cohort: Cohort, formula: Formula) -> list[Note]:
     """A caution for each number that its Stata or SPSS file labels as a category."""
     notes = []
     for factor in (factor for factor in formula.factors if factor.op == "column"):
@@ -57,10 +58,11 @@ def labelled_numbers(cohort: Cohort, formula: Formula) -> list[str]:
         is_number = labels and factor.options[0] not in cohort.store.levels
         if is_number and len(cohort.total(partial(_codes_seen, factor.options[0], set(labels)))) > 2:
             codes = listing((f"{show(code)} = {label}" for code, label in labels.items()), 4)
-            notes.append(
+            text = (
                 f"`{factor.text}` has value labels ({codes}), but enters as one straight line. Write "
                 f"C({factor.source}) if it is a category, or I({factor.source}) if it is a number."
             )
+            notes.append(caution(text, "data"))
     return notes
 
 
@@ -90,7 +92,7 @@ def check_response(
         changes, held = np.count_nonzero(np.abs(y - before) > 0), np.count_nonzero((before == y) & (y != 0))
         return extremes, np.array([changes, held, np.count_nonzero(y < before)]), stops
 
-    cohort_is_short = cohort.time is None or response.node.op == "dropout"
+    cohort_is_short = cohort.time is None or response.is_loss
     extremes, (changes, held, falls), stops = cohort.total(survey)
     if len(extremes) < 2:
         value = extremes.pop()
@@ -102,10 +104,11 @@ def check_response(
     if stops:
         n, example = tally(stops)
         raise DesignError(
-            f"absorbing=True says that `{name}` never stops, but it does on {count(n, 'row')}, for example "
-            f"{example}. Leave the option out, or carry the treatment forward."
+            f"absorbing=True says that `{name}` never stops, but it does on {count(n, 'row')}{EXAMPLE}. "
+            "Leave the option out, or carry the treatment forward.",
+            example,
         )
-    if census.people == census.by_time.sum():
+    if census.one_each:
         return
     if held and not changes:
         raise DesignError(
@@ -171,7 +174,8 @@ def check_precision(cohort: Cohort, problem: Problem, partition: int) -> None:
         columns = {node.source: as_numbers(sample.scope(part).value(node)) for node in inner}
         return sorted(name for name, x in columns.items() if 1e-12 < np.nanstd(x) / abs(np.nanmean(x)) < 1e-5)
 
-    for name in cohort.total(far_from_zero, range(partition, partition + 1)) if inner else ():
+    if inner and (names := cohort.total(far_from_zero, range(partition, partition + 1))):
+        name = names[0]
         raise DataError(
             f"`{name}` is too far from 0, beside its spread, for its history to enter a product precisely. "
             f"Use center({name}) in its place."
@@ -181,10 +185,10 @@ def check_precision(cohort: Cohort, problem: Problem, partition: int) -> None:
     def spread(k: int, part: Partition) -> float:
         return float(np.std(design.matrix(part).dense[k]))
 
-    for k, offset in design.offsets.items():
+    for k, shift in design.shifts.items():
         if not any(set(design.predictors[k]) < set(other) for other in design.predictors):
             continue
-        if cohort.total(partial(spread, k), range(partition, partition + 1)) < 2e-5 * np.abs(offset).max():
+        if cohort.total(partial(spread, k), range(partition, partition + 1)) < 2e-5 * np.abs(shift).max():
             raise DataError(
                 f"`{design.predictor_name(k)}` is too nearly a function of time to enter a product "
                 "precisely. Subtract its mean at each time."
@@ -203,9 +207,9 @@ def check_copies(cohort: Cohort, problem: Problem, partition: int) -> None:
 
     response = problem.design.formula.response
     assert response is not None
-    for predictor in cohort.total(copies, range(partition, partition + 1)):
+    if found := cohort.total(copies, range(partition, partition + 1)):
         raise DesignError(
-            f"`{problem.design.predictor_name(predictor)}` equals `{response.text}` on the first rows, so "
+            f"`{problem.design.predictor_name(found[0])}` equals `{response.text}` on the first rows, so "
             "it is computed from this row's response. Use only the past, as in "
             f"lag(cum({response.source}))."
         )

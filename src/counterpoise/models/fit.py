@@ -4,28 +4,34 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from counterpoise.data.cohort import Cohort, open_cohort
+from counterpoise.data.cohort import Cohort, Enrolment, open_cohort
 from counterpoise.data.partition import Partition
 from counterpoise.engine.families import Family, Gaussian, Logistic, Multinomial
-from counterpoise.engine.problem import Problem
+from counterpoise.engine.problem import Problem, RowValues
 from counterpoise.engine.solve import pose
-from counterpoise.entry import expect, public
-from counterpoise.errors import DataError, OptionError, check_choice, count, warn
+from counterpoise.entry import public
+from counterpoise.errors import EXAMPLE, DataError, OptionError, check_choice, count, warn
 from counterpoise.formula.evaluate import Context
-from counterpoise.formula.expression import Node, call, column, parse_expression
+from counterpoise.formula.expression import Node, all_of, call, column, parse_expression
 from counterpoise.formula.learn import learn
 from counterpoise.formula.sample import Census, Sample, refuse_missing, take_census
 from counterpoise.formula.terms import Formula, parse_formula
 from counterpoise.models import checks
+from counterpoise.models.enrolment import columns_of, enrol, enrolment_notes
 from counterpoise.models.fitted import Fitted, estimate
 from counterpoise.models.missing import add_indicators
-from counterpoise.models.model import Model, check_variance
+from counterpoise.models.model import Model, fit_of
+from counterpoise.models.model_fit import ModelFit, ModelVariance, check_variance
 from counterpoise.models.response import Response, binary_response, several_arms
+from counterpoise.notes import Note
+from counterpoise.reading.values import Value
 from counterpoise.result import Array
+
+FitMethod = Literal["ml", "firth", "smooth"]
 
 
 @public
@@ -35,15 +41,18 @@ def fit(
     *,
     id: str | None = None,
     time: str | None = None,
-    treated: Any = None,
+    subset: str | None = None,
+    entry: Literal["reset", "delayed"] | None = None,
+    end: str | None = None,
+    treated: Value | None = None,
     at_risk: str | None = None,
     absorbing: bool = False,
-    missing: str = "error",
-    gaps: str = "error",
+    missing: Literal["error", "drop", "indicator"] = "error",
+    gaps: Literal["error", "censor"] = "error",
     sampling_weights: str | None = None,
-    family: str = "binomial",
-    method: Any = "ml",
-    variance: str | None = None,
+    family: Literal["binomial", "multinomial", "gaussian"] = "binomial",
+    method: FitMethod | Any = "ml",
+    variance: ModelVariance | None = None,
     executor: Any = None,
 ) -> Model:
     """Fit a model of who is treated, or of who is lost to follow-up.
@@ -54,10 +63,17 @@ def fit(
         Such as ``"a ~ C(t) * (l + lag(a)) + age * sex"``.
     data : table, path, DataFile or Model
         A pandas, Polars or Arrow table, a LazyFrame, a file, or a folder or glob of Parquet files. An
-        earlier model stands for its data, id, time and sampling weights. Its treatment keeps
-        its coding, and ``dropout()`` counts the histories that it cut short.
+        earlier model stands for its data, id, time, subset, entry, end and sampling weights. Its treatment
+        keeps its coding, and ``dropout()`` counts the histories that it cut short.
     id, time : str, optional
         The columns that identify the person and the visit, for data with several rows per person.
+    subset : str, optional
+        A condition, such as ``"age >= 65"``. Only the people whose first row meets it are in the study.
+    entry : {"reset", "delayed"}, optional
+        For people who enter after the first time. ``"reset"`` counts each person's time from their own first
+        row. ``"delayed"`` keeps the shared clock, as when the time is age or time since diagnosis.
+    end : str, optional
+        The column that holds each person's last planned time. Follow-up that ends there is not a loss.
     treated : optional
         The value that means treatment, if the two values are not 0 and 1. For a multinomial
         treatment, the arm that the ATT is about.
@@ -92,101 +108,41 @@ def fit(
     >>> model.aliased
     ['C(t)[T.4]:lag(a)']
     """
-    options = id, time, treated, at_risk, absorbing, missing, gaps, sampling_weights, family, method, variance
-    ready = prepare(formula, data, *options, executor)
-    fitted = _estimate(ready.cohort, ready.problem, ready.response, method)
-    return Model(
-        ready.cohort,
-        fitted,
-        ready.census,
-        family,
-        ready.variance,
-        ready.sampling,
-        ready.absorbing,
-        ready.remarks,
-    )
-
-
-class Prepared(NamedTuple):
-    """A model that has passed every check that needs no fit."""
-
-    cohort: Cohort
-    problem: Problem
-    response: Response
-    census: Census
-    variance: str
-    sampling: Node | None
-    absorbing: bool
-    remarks: tuple[str, ...]
-
-
-def prepare(
-    formula: str,
-    data: Any,
-    id: str | None,
-    time: str | None,
-    treated: Any,
-    at_risk: str | None,
-    absorbing: bool,
-    missing: str,
-    gaps: str,
-    sampling_weights: str | None,
-    family: str,
-    method: Any,
-    variance: str | None,
-    executor: Any,
-) -> Prepared:
-    """Read and check the options, the formula and the data."""
-    check_choice("missing", missing, ("error", "drop", "indicator"))
-    check_choice("gaps", gaps, ("error", "censor"))
     _check_method(family, method, treated, absorbing)
-    expect(sampling_weights, (str, type(None)), "the name of a column for sampling_weights=")
-    inherited_sampling = data.sampling if isinstance(data, Model) else None
-    sampling = inherited_sampling if sampling_weights is None else column(sampling_weights)
-    variance = check_variance(variance or ("robust" if sampling else "model"), sampling)
-    earlier = data.fitted.sample if isinstance(data, Model) else None
+    earlier = fit_of(data) if isinstance(data, Model) else None
+    sampling = (
+        column(sampling_weights) if sampling_weights is not None else earlier.sampling if earlier else None
+    )
+    settled = check_variance(variance or ("robust" if sampling else "model"), sampling)
     if earlier:
-        data, id, time = data.cohort, id or data.cohort.id, time or data.cohort.time
+        data, id, time = earlier.cohort, id or earlier.cohort.id, time or earlier.cohort.time
     parsed, node, condition = read_formula(formula, at_risk, absorbing, id, time)
+    stated = Enrolment(subset, entry, end)
     names = [*parsed.columns, *(name for extra in (condition, sampling) if extra for name in extra.columns)]
-    cohort = open_cohort(data, id, time, names, executor)
-    # dropout() must see as lost whatever an earlier model of the same rows cut short.
-    inherited = (
-        (lambda part: ~earlier.kept(part),)
-        if earlier and node.op == "dropout" and (earlier.cut_by or earlier.cut_at_gaps or earlier.exclusions)
-        else ()
-    )
-    if gaps == "error" and not (earlier and inherited and earlier.cut_at_gaps):
-        checks.refuse_gaps(cohort)
-    response, context = Response(node, ()), Context()
-    if family == "binomial":
-        response, context = binary_response(cohort, node, treated)
-    if earlier:  # the treatment is 0 and 1 in the models that follow it too
-        others = {name: own for name, own in earlier.context.codings.items() if name not in node.columns}
-        context = Context({**others, **context.codings})
+    cohort = enrolled(open_cohort(data, id, time, [*names, *columns_of(stated)], executor), stated)
 
-    observed = [atom for own in (node.args if node.op == "dropout" else [node]) for atom in own.atoms]
-    needed = [*observed, *parsed.atoms, *filter(None, [sampling])]
-    cut_by = [
-        own for own in (*needed, *filter(None, [condition])) if not set(own.columns) <= cohort.store.complete
-    ]
-    sample = Sample(
-        context,
-        condition,
-        tuple(cut_by) if missing == "drop" else (),
-        gaps == "censor" and cohort.gaps > 0,
-        inherited,
+    response, context = (
+        binary_response(cohort, node, treated) if family == "binomial" else (Response(node, ()), Context())
     )
+    sample = Sample(context, condition, cut_at_gaps=gaps == "censor" and cohort.gaps > 0)
+    if earlier:
+        sample = _following(earlier.fitted.sample, sample, node)
+    if gaps == "error" and not (earlier and sample.exclusions and earlier.fitted.sample.cut_at_gaps):
+        checks.refuse_gaps(cohort)
+    needed = [*response.needs, *parsed.atoms, *filter(None, [sampling])]
+    if missing == "drop":
+        doubtful = (*needed, *filter(None, [condition]))
+        sample = replace(
+            sample, cut_by=tuple(own for own in doubtful if not set(own.columns) <= cohort.store.complete)
+        )
     sample = without_safe_rows(sample, node)
-    census, remarks = take_census(cohort, sample, needed), list[str]()
+    census, filled = take_census(cohort, sample, needed), list[str]()
     if missing == "indicator":
-        parsed, sample, remarks = add_indicators(cohort, parsed, sample, census)
+        parsed, sample, filled = add_indicators(cohort, parsed, sample, census)
         census = take_census(cohort, sample, needed)
-    refuse_missing(
-        census,
-        'Fill in those cells, or choose missing="drop"'
-        + (' or missing="indicator".' if missing == "error" else "."),
-    )
+    choices = 'missing="drop" or missing="indicator"' if missing == "error" else 'missing="drop"'
+    refuse_missing(census, f"Fill in those cells, or choose {choices}.")
+
     if family == "multinomial" and census.people:
         sample = learn(cohort, sample, [arms := call("C", node)], census.by_time > 0)
         response = several_arms(node, sample.context.states[arms], treated)
@@ -194,40 +150,78 @@ def prepare(
     if sampling:
         _check_sampling(cohort, sample, sampling, method)
     problem = _pose(cohort, parsed, sample, census, response, sampling, method)
-    if cohort.time and not absorbing:
-        absorbing = condition == parse_expression(f"lag({node.source}) == 0") and checks.never_stops(
-            cohort, sample, response
+    if cohort.time and not absorbing and condition == parse_expression(f"lag({node.source}) == 0"):
+        absorbing = checks.never_stops(cohort, sample, response)
+    for note in (cautions := checks.labelled_numbers(cohort, parsed)):
+        warn(note)
+    return Model(
+        ModelFit(
+            cohort=cohort,
+            fitted=_estimate(cohort, problem, response, method),
+            census=census,
+            family=family,
+            variance=settled,
+            sampling=sampling,
+            absorbing=absorbing,
+            remarks=(
+                *enrolment_notes(cohort),
+                *response.coding,
+                *left_out(cohort, census),
+                *filled,
+                *cautions,
+            ),
         )
-    for caution in (cautions := checks.labelled_numbers(cohort, parsed)):
-        warn(caution)
-    return Prepared(
-        cohort,
-        problem,
-        response,
-        census,
-        variance,
-        sampling,
-        absorbing,
-        (*response.coding, *left_out(cohort, census), *remarks, *cautions),
     )
 
 
-def refit(model: Model, formula: Formula, method: Any = None, sample: Sample | None = None) -> Model:
-    """A model of the same response with another formula, or on fewer rows."""
+def enrolled(cohort: Cohort, stated: Enrolment) -> Cohort:
+    """The cohort with what was stated, and otherwise with what an earlier model of it stated."""
+    merged = (earlier if own is None else own for own, earlier in zip(stated, cohort.enrolment, strict=True))
+    return enrol(cohort, Enrolment(*merged))
+
+
+def _following(earlier: Sample, sample: Sample, response: Node) -> Sample:
+    """A later model's sample: the treatment keeps its coding, and dropout() sees the cuts as losses."""
+    codings = {name: own for name, own in earlier.context.codings.items() if name not in response.columns}
+    return replace(
+        sample,
+        context=Context({**codings, **sample.context.codings}),
+        exclusions=(earlier.status,) if response.op == "dropout" and earlier.can_cut else (),
+    )
+
+
+def refit(model: ModelFit, formula: Formula, method: Any = None, sample: Sample | None = None) -> ModelFit:
+    """A model of the same response with another formula, or on other rows."""
     cohort, response = model.cohort, model.fitted.response
     checks.check_formula(formula, None, cohort.time)
     cohort.require(formula.columns)
-    known = {
-        name for atom in formula.atoms for name in atom.columns
-    } <= cohort.store.complete and sample is None
+    known = (
+        sample is None and {name for atom in formula.atoms for name in atom.columns} <= cohort.store.complete
+    )
     sample = sample or model.fitted.sample
     census = model.census if known else take_census(cohort, sample, formula.atoms)
     refuse_missing(census, "Fill in those cells, or leave the variable out.")
     method = model.fitted.method if method is None else method
-    fitted = _estimate(
-        cohort, _pose(cohort, formula, sample, census, response, model.sampling, method), response, method
-    )
+    problem = _pose(cohort, formula, sample, census, response, model.sampling, method)
+    fitted = _estimate(cohort, problem, response, method)
     return replace(model, fitted=fitted, census=census, centres={}, recentred=None)
+
+
+def restricted(model: ModelFit, keep: RowValues) -> ModelFit:
+    """The model on those of its rows that pass a test. It is fitted again only if that leaves any out."""
+    fitted = model.fitted
+    if not model.cohort.find(lambda part: fitted.sample.uses(part) & ~keep(part))[0]:
+        return model
+    # Knots, centres and levels are learned afresh, as they would be from a table without those rows.
+    sample = replace(fitted.sample.within(keep), context=replace(fitted.sample.context, states={}))
+    if fitted.given is None:
+        return refit(model, fitted.design.formula, sample=sample)
+    sample = fitted.sample.within(keep)
+    design, observed = replace(fitted.design, sample=sample), partial(fitted.response.values, sample)
+    problem = replace(fitted.problem, design=design, response=observed)
+    return replace(
+        model, fitted=replace(fitted, problem=problem), census=take_census(model.cohort, sample, [])
+    )
 
 
 def _pose(
@@ -248,7 +242,7 @@ def _pose(
     problem = pose(cohort, formula, sample, census, family, observed, weights, sweep=isinstance(method, str))
     if cohort.time:
         checks.check_lags(cohort, problem, response.node)
-        if census.people < census.by_time.sum():
+        if not census.one_each:
             for check in (checks.check_copies, checks.check_precision):
                 check(cohort, problem, int(np.argmax(census.by_partition)))
     return problem
@@ -275,18 +269,14 @@ def read_formula(
     if absorbing:
         untreated = parse_expression(f"not lag({parsed.response.source})")
         conditions.append(replace(untreated, text=f"lag({parsed.response.source}) == 0"))
-    text = " and ".join(condition.text for condition in conditions)
-    condition = (
-        Node("and", tuple(conditions), (), text) if len(conditions) > 1 else next(iter(conditions), None)
-    )
+    condition = all_of(conditions)
     checks.check_formula(parsed, condition, time)
     return parsed, parsed.response, condition
 
 
 def _check_method(family: str, method: Any, treated: Any, absorbing: bool) -> None:
-    check_choice("family", family, ("binomial", "multinomial", "gaussian"))
     if isinstance(method, str):
-        check_choice("method", method, ("ml", "firth", "smooth"))
+        check_choice("method", method, get_args(FitMethod))
     elif isinstance(method, type) or not (hasattr(method, "predict_proba") and hasattr(method, "get_params")):
         raise OptionError(
             'method= takes "ml", "firth", "smooth", or a scikit-learn classifier that has predict_proba.'
@@ -297,15 +287,15 @@ def _check_method(family: str, method: Any, treated: Any, absorbing: bool) -> No
         "absorbing": absorbing and family != "binomial",
         "treated": treated is not None and family == "gaussian",
     }
-    for option in (option for option, wrong in unfit.items() if wrong):
+    if option := next((option for option, wrong in unfit.items() if wrong), None):
         raise OptionError(f'This {option}= does not apply to family="{family}". Leave it out.')
 
 
 def without_safe_rows(sample: Sample, response: Node) -> Sample:
-    """For dropout(), leave out rows that cannot be lost: those at the last time, or with the event."""
+    """For dropout(), leave out rows that cannot be lost: those at a planned end, or with the event."""
 
     def can_drop_out(part: Partition) -> Array:
-        before_end = part.rows.time < len(part.times) - 1
+        before_end = ~part.planned_ends
         return before_end & (sample.scope(part).truth(response.args[0]) != 1) if response.args else before_end
 
     return sample.within(can_drop_out) if response.op == "dropout" else sample
@@ -319,8 +309,7 @@ def _check_sampling(cohort: Cohort, sample: Sample, node: Node, method: Any) -> 
     n, example = cohort.find(lambda part: sample.scope(part).number(node) < 0)
     if n:
         raise DataError(
-            f"`{node.text}` is negative on {count(n, 'row')}, for example {example}. Give weights of 0 or "
-            "more."
+            f"`{node.text}` is negative on {count(n, 'row')}{EXAMPLE}. Give weights of 0 or more.", example
         )
     if not cohort.total(lambda part: sample.numbers(node, part).sum()):
         raise DataError(f"`{node.text}` is 0 on every row at risk. Check the column.")
@@ -328,12 +317,14 @@ def _check_sampling(cohort: Cohort, sample: Sample, node: Node, method: Any) -> 
 
 def left_out(cohort: Cohort, census: Census) -> list[str]:
     """What was left out of the fit."""
-    notes = []
+    notes: list[str] = []
     if census.cut_rows:
         notes.append(
             f"Dropped for missing values or gaps: {count(census.cut_rows, 'row')} of "
             f"{count(census.cut_people, 'person', 'people')}. Those rows weigh 0."
         )
     if idle := cohort.n_rows - census.cut_rows - census.by_time.sum():
-        notes.append(f"Not at risk: {count(idle, 'row')}. Each adds a factor of 1 to the weights.")
+        notes.append(
+            Note(f"Not at risk: {count(idle, 'row')}. The model adds no factor there.", "not at risk")
+        )
     return notes

@@ -17,13 +17,13 @@ from counterpoise.engine.problem import Problem
 from counterpoise.engine.smooth import Smoothing, solve_smooth
 from counterpoise.engine.solution import Solution
 from counterpoise.engine.solve import solve
-from counterpoise.errors import FitError
 from counterpoise.formula.design import Design
 from counterpoise.formula.expression import Node
 from counterpoise.formula.matrix import Matrix
 from counterpoise.formula.sample import Sample
 from counterpoise.models.learners import Learners, cross_fit
 from counterpoise.models.response import Response
+from counterpoise.models.spreads import Spreads, find_spreads
 from counterpoise.result import Array
 
 Resample = Callable[[Partition], Array]  # how many times each of a partition's rows counts
@@ -40,8 +40,17 @@ class Fitted:
     given: Array | None = None
     learners: Learners | None = None
     smoothing: Smoothing | None = None
-    dispersion: float = 1.0  # the residual variance of a dose
-    total_weight: float = 0.0  # of the rows behind that variance
+    spreads: Spreads | None = None
+
+    @property
+    def dispersion(self) -> float:
+        """The pooled residual variance of a dose; 1 for arms."""
+        return self.spreads.pooled if self.spreads else 1.0
+
+    def variances(self, part: Partition) -> Array:
+        """A dose's residual variance on each row at risk."""
+        assert self.spreads is not None
+        return np.asarray(self.spreads.variances[self.spreads.of_rows(part, self.sample.rows(part))])
 
     @property
     def design(self) -> Design:
@@ -78,6 +87,10 @@ class Fitted:
         """The response on the rows at risk."""
         return self.problem.data(part)[0]
 
+    def happens(self, part: Partition) -> Array:
+        """Which rows of the partition are at risk and have a response of 1."""
+        return self.sample.marks(part, self.observed(part) == 1)
+
     def numbers(self, node: Node, part: Partition) -> Array:
         """A variable on the rows at risk, from the model's own columns if they hold it as it is."""
         design = self.design
@@ -87,7 +100,7 @@ class Fitted:
             and part.holds(self.sample, design.key)
         ):
             k = design.predictors.index(((node, 0),))
-            if k not in (*design.sweeps, *design.offsets):
+            if k not in (*design.sweeps, *design.shifts):
                 return np.asarray(design.matrix(part).dense[k])
         return self.sample.numbers(node, part)
 
@@ -110,7 +123,8 @@ class Fitted:
                 if value.min(initial=0) <= IMPOSSIBLE + 1
                 else value
             )
-        return np.asarray(value / self.dispersion - np.log(2 * np.pi * self.dispersion) / 2)
+        variances = self.variances(part)
+        return np.asarray(value / variances - np.log(2 * np.pi * variances) / 2)
 
     def refit(self, cohort: Cohort, resample: Resample) -> Fitted:
         """The same model with people counted more or fewer times."""
@@ -140,19 +154,5 @@ def estimate(
         solution, smoothing = solve_smooth(cohort, problem, near.smoothing if near else None)
     else:
         solution = (solve_firth if method == "firth" else solve)(cohort, problem, start)
-    fitted = Fitted(solution.problem, response, method, solution, smoothing=smoothing)
-    if not isinstance(problem.family, Gaussian):
-        return fitted
-
-    def sizes(part: Partition) -> tuple[int, float, float]:
-        weights = fitted.sampling(part)
-        return len(weights), weights.sum(), weights @ fitted.observed(part) ** 2
-
-    n, total, squares = cohort.total(sizes)
-    if n <= solution.inverse.rank or -2 * solution.value <= 1e-24 * squares:
-        raise FitError(
-            f"The model fits `{response.node.text}` exactly, so no dose is left to chance. Drop predictors."
-        )
-    return replace(
-        fitted, dispersion=-2 * solution.value / total * n / (n - solution.inverse.rank), total_weight=total
-    )
+    spreads = find_spreads(cohort, solution) if isinstance(problem.family, Gaussian) else None
+    return Fitted(solution.problem, response, method, solution, smoothing=smoothing, spreads=spreads)

@@ -6,11 +6,11 @@ import numbers
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from counterpoise.data.cohort import Cohort, open_cohort
+from counterpoise.data.cohort import Cohort, Enrolment, open_cohort
 from counterpoise.data.partition import Partition
 from counterpoise.engine.families import Logistic
 from counterpoise.engine.problem import Problem
@@ -22,12 +22,16 @@ from counterpoise.formula.evaluate import Context
 from counterpoise.formula.expression import Node
 from counterpoise.formula.sample import Sample, refuse_missing, take_census
 from counterpoise.models import checks
-from counterpoise.models.fit import left_out, read_formula, without_safe_rows
+from counterpoise.models.enrolment import columns_of, enrolment_notes
+from counterpoise.models.fit import enrolled, left_out, read_formula, without_safe_rows
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.model import Model
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.models.response import Response, binary_response
+from counterpoise.notes import caution
 from counterpoise.reading.files import open_source
 from counterpoise.reading.sources import has
+from counterpoise.reading.values import Value
 from counterpoise.result import Array
 
 
@@ -39,7 +43,10 @@ def from_coefficients(
     *,
     id: str | None = None,
     time: str | None = None,
-    treated: Any = None,
+    subset: str | None = None,
+    entry: Literal["reset", "delayed"] | None = None,
+    end: str | None = None,
+    treated: Value | None = None,
     at_risk: str | None = None,
     absorbing: bool = False,
     executor: Any = None,
@@ -55,7 +62,7 @@ def from_coefficients(
         A value for every column of the formula, under the names that `fit` would give them.
     data : table, path or DataFile
         The rows to apply it to. The response is needed only for weights and diagnostics.
-    id, time, treated, at_risk, absorbing, executor
+    id, time, subset, entry, end, treated, at_risk, absorbing, executor
         As in `fit`.
 
     Returns
@@ -71,7 +78,8 @@ def from_coefficients(
     """
     expect(coefficients, Mapping, "a dict of coefficients")
     parsed, node, condition = read_formula(formula, at_risk, absorbing, id, time)
-    names = [*parsed.columns, *(condition.columns if condition else [])]
+    stated = Enrolment(subset, entry, end)
+    names = [*parsed.columns, *(condition.columns if condition else []), *columns_of(stated)]
     source = data.source if isinstance(data, Cohort) else open_source(data, names, [id] if id else [])
     observed = all(has(source, name) for name in node.columns)
     inputs = [name for part in (*parsed.factors, *filter(None, [condition])) for name in part.columns]
@@ -82,10 +90,11 @@ def from_coefficients(
         names if observed else inputs or source.names[:1],
         executor,
     )
+    cohort = enrolled(cohort, stated)
     checks.refuse_gaps(cohort)
     response, context = binary_response(cohort, node, treated) if observed else (Response(node), Context())
     sample = without_safe_rows(Sample(context, condition), node)
-    census = take_census(cohort, sample, [*parsed.atoms, *(node.atoms if observed else [])])
+    census = take_census(cohort, sample, [*parsed.atoms, *(response.needs if observed else [])])
     refuse_missing(census, "Fill in those cells, or remove the rows.")
     if not census.people:
         raise DataError("No row is at risk. Check the data and at_risk=.")
@@ -98,16 +107,19 @@ def from_coefficients(
     outcomes = partial(response.values, sample) if observed else partial(_refuse_absent, node)
     problem = Problem(design, space, Logistic(), outcomes)
     fitted = Fitted(problem, response, "ml", given=space.reduce(slopes))
-    notes = [*response.coding, *left_out(cohort, census)]
+    notes = [*enrolment_notes(cohort), *response.coding, *left_out(cohort, census)]
     if learned := [
         f"`{node.text}`" for factor in parsed.factors for node in factor.walk() if _is_learned(node)
     ]:
         notes.append(
-            f"{listing(learned)} takes its centre or knots from these rows, which may not be those behind "
-            "the coefficients. Write them out, as in I(x - 50)."
+            caution(
+                f"{listing(learned)} takes its centre or knots from these rows, which may not be those "
+                "behind the coefficients. Write them out, as in I(x - 50).",
+                "data",
+            )
         )
         warn(notes[-1])
-    return Model(cohort, fitted, census, "binomial", "model", None, absorbing, tuple(notes))
+    return Model(ModelFit(cohort, fitted, census, absorbing=absorbing, remarks=tuple(notes)))
 
 
 def _is_learned(node: Node) -> bool:

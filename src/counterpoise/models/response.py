@@ -9,7 +9,7 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.errors import DataError, OptionError, count, listing, suggest
+from counterpoise.errors import EXAMPLE, DataError, OptionError, count, listing, suggest
 from counterpoise.formula.evaluate import Context, Scope
 from counterpoise.formula.expression import Node
 from counterpoise.formula.learn import Categories
@@ -29,6 +29,7 @@ class Response:
     arms: tuple[str, ...] = ("0", "1")
     categories: Categories | None = None  # for more than two arms
     focal: int | None = 1  # the arm that the ATT is about
+    only_on: Sample | None = None  # for a loss: the rows that can have it. It counts as 0 on any other
 
     @property
     def coding(self) -> list[str]:
@@ -40,9 +41,24 @@ class Response:
             f"{self.arms[0]}."
         ]
 
+    @property
+    def is_loss(self) -> bool:
+        """Whether the response can only be a loss to follow-up."""
+        return self.node.op in ("dropout", "missing")
+
+    @property
+    def needs(self) -> list[Node]:
+        """The variables that must be known on a row at risk."""
+        if self.node.op == "missing":
+            return []
+        return [atom for own in (self.node.args if self.is_loss else [self.node]) for atom in own.atoms]
+
     def values(self, sample: Sample, part: Partition) -> Array:
         """The response on a sample's rows: the arm's position, or the dose."""
-        return self.everywhere(sample.scope(part))[sample.rows(part).index]
+        values = self.everywhere(sample.scope(part))
+        if self.only_on is not None:
+            values = np.where(self.only_on.uses(part), values, 0)
+        return values[sample.rows(part).index]
 
     def set_to(self, arms: Array) -> dict[Node, Values]:
         """What formulas should see in place of the response, given each row's arm or dose."""
@@ -58,9 +74,9 @@ class Response:
 
 def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response, Context]:
     """Settle which value of a two-valued column is the treatment. Formulas then see it as 0 and 1."""
-    if node.op == "dropout":
+    if Response(node).is_loss:
         if treated is not None:
-            raise OptionError("treated= does not apply to dropout(). Leave it out.")
+            raise OptionError(f"treated= does not apply to {node.op}(). Leave it out.")
         return Response(node), Context()
 
     def distinct(part: Partition) -> set[str]:
@@ -86,8 +102,9 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
         n, example = cohort.find(lambda part: _equals(Scope(part, Context()), node, odd[-1]))
         raise DataError(
             f"`{node.text}` should have two values, but has {listing(labels, 10)}; {odd[-1]} is on "
-            f"{count(n, 'row')}, "
-            f'for example {example}. Recode it, or use family="multinomial" or family="gaussian".'
+            f"{count(n, 'row')}{EXAMPLE}. "
+            'Recode it, or use family="multinomial" or family="gaussian".',
+            example,
         )
     if treated is None:
         raise DataError(

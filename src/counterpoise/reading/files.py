@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
@@ -17,10 +17,10 @@ from counterpoise.reading.parquet import ParquetSource
 from counterpoise.reading.sheets import read_delimited, read_excel
 from counterpoise.reading.sources import (
     ArrowSource,
+    DataSource,
     LazySource,
     PandasSource,
     PolarsSource,
-    Source,
     fold,
     reading,
 )
@@ -62,7 +62,7 @@ class DataFile:
 
     path: str | os.PathLike[str]
     separator: str | None = None
-    decimal: str | None = None
+    decimal: Literal[".", ","] | None = None
     header_row: int | None = None
     sheet: str | None = None
 
@@ -76,9 +76,9 @@ class DataFile:
             check_number("header_row", self.header_row, 1, 1e6, whole=True)
 
 
-def open_source(data: Any, wanted: Collection[str] = (), text: Collection[str] = ()) -> Source:
+def open_source(data: Any, wanted: Collection[str] = (), text: Collection[str] = ()) -> DataSource:
     """Open a table or a path. `wanted` columns locate a header; `text` columns are never read as numbers."""
-    if isinstance(data, Source):
+    if isinstance(data, DataSource):
         return data
     if isinstance(data, str | os.PathLike):
         data = DataFile(data)
@@ -116,7 +116,7 @@ def data_paths(location: str | os.PathLike[str]) -> list[Path]:
     return sorted(found)
 
 
-def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -> Source:
+def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -> DataSource:
     paths = data_paths(file.path)
     path, suffix = paths[0], paths[0].suffix.lower()
     if len(paths) > 1 and any(p.suffix.lower() not in _PARQUET for p in paths):
@@ -130,7 +130,7 @@ def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -
             raise OptionError(f"{option}= does not apply to {path.name}. Leave it out.")
     if suffix in _PARQUET:
         root = Path(file.path).expanduser()
-        source: Source = ParquetSource(
+        source: DataSource = ParquetSource(
             paths, root if root.is_dir() else Path(os.path.commonpath([p.parent for p in paths]))
         )
     elif suffix in _ARROW:
@@ -148,7 +148,7 @@ def _open_file(file: DataFile, wanted: Collection[str], text: Collection[str]) -
     return source
 
 
-def _read_statistical(path: Path, reader: str, ids: Collection[str]) -> Source:
+def _read_statistical(path: Path, reader: str, ids: Collection[str]) -> DataSource:
     """Stata, SAS and SPSS. Value labels are not applied: they would turn a 0/1 treatment into text."""
     import pyreadstat
 

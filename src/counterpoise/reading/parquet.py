@@ -10,11 +10,11 @@ from urllib.parse import unquote
 import polars as pl
 
 from counterpoise.errors import DataError
-from counterpoise.reading.sources import Batch, Source, collect, reading
+from counterpoise.reading.sources import Batch, DataSource, collect, reading
 from counterpoise.reading.values import is_text
 
 
-class ParquetSource(Source):
+class ParquetSource(DataSource):
     """Parquet files read as one table, in the order of their names."""
 
     in_memory = False

@@ -15,7 +15,7 @@ import charset_normalizer
 import polars as pl
 
 from counterpoise.errors import DataError, count
-from counterpoise.reading.sources import Source, fold, reading
+from counterpoise.reading.sources import DataSource, fold, reading
 
 SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe"}
 MAX_TEXT_BYTES = 2 << 30
@@ -24,7 +24,7 @@ _HEADER_SEARCH = 100
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "."]
 
 
-class SheetSource(Source):
+class SheetSource(DataSource):
     """Cells of text under a header. A column's type is settled from all its cells when it is used."""
 
     in_memory = False
@@ -125,7 +125,7 @@ def read_delimited(
     separator: str | None,
     decimal: str | None,
     header_row: int | None,
-) -> Source:
+) -> DataSource:
     """Read a CSV or TSV file. The header is the first row that holds the wanted columns."""
     content = read_text(path, MAX_TEXT_BYTES, "Convert it to Parquet.").encode()
     content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in content else content
@@ -216,7 +216,7 @@ def read_excel(
     sheet: str | None,
     decimal: str | None,
     header_row: int | None,
-) -> Source:
+) -> DataSource:
     """Read the one sheet of a workbook that holds the wanted columns."""
     import fastexcel
 

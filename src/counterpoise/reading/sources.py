@@ -17,7 +17,7 @@ from counterpoise.reading.values import show
 Batch = Callable[[], pl.DataFrame]
 
 
-class Source:
+class DataSource:
     """A table whose columns can be read by name."""
 
     names: Sequence[str] = ()
@@ -59,7 +59,7 @@ def fold(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-class PolarsSource(Source):
+class PolarsSource(DataSource):
     """A Polars table."""
 
     def __init__(self, frame: pl.DataFrame) -> None:
@@ -69,7 +69,7 @@ class PolarsSource(Source):
         return pl.DataFrame([self.frame.get_column(self.find(name)).alias(name) for name in names])
 
 
-class PandasSource(Source):
+class PandasSource(DataSource):
     """A pandas table. Numbers are not copied, and text needs no Arrow library."""
 
     def __init__(self, frame: Any) -> None:
@@ -91,7 +91,7 @@ class PandasSource(Source):
         )
 
 
-class ArrowSource(Source):
+class ArrowSource(DataSource):
     """A PyArrow table."""
 
     def __init__(self, table: Any) -> None:
@@ -143,7 +143,7 @@ def _from_pandas(column: Any) -> pl.Series:
     return distinct.extend_constant(None, 1).gather(np.where(codes < 0, len(distinct), codes.astype(np.intp)))
 
 
-class LazySource(Source):
+class LazySource(DataSource):
     """A Polars LazyFrame."""
 
     in_memory = False
@@ -172,16 +172,16 @@ class LazySource(Source):
                 yield partial(pl.DataFrame, piece), piece.height
 
 
-class JoinedSource(Source):
+class JoinedSource(DataSource):
     """Two sources with the same rows, side by side. The first wins where both have a column."""
 
-    def __init__(self, first: Source, second: Source) -> None:
+    def __init__(self, first: DataSource, second: DataSource) -> None:
         self.first, self.second = first, second
         self.names = list(dict.fromkeys([*first.names, *second.names]))
         self.n_rows, self.in_memory = first.n_rows, first.in_memory and second.in_memory
 
-    def _sides(self, names: Sequence[str]) -> Mapping[Source, list[str]]:
-        sides: dict[Source, list[str]] = {}
+    def _sides(self, names: Sequence[str]) -> Mapping[DataSource, list[str]]:
+        sides: dict[DataSource, list[str]] = {}
         for name in names:
             sides.setdefault(self.first if has(self.first, name) else self.second, []).append(name)
         return sides
@@ -190,7 +190,7 @@ class JoinedSource(Source):
         return pl.DataFrame([c for side, own in self._sides(names).items() for c in side.read(own)])
 
 
-def has(source: Source, name: str) -> bool:
+def has(source: DataSource, name: str) -> bool:
     """Whether a source can supply a column."""
     return name in source.names or (not source.in_memory and fold(name) in map(fold, source.names))
 

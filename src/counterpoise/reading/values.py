@@ -17,6 +17,7 @@ from counterpoise.errors import DataError, listing
 from counterpoise.result import Array
 
 Levels = tuple[str, ...]
+Value = bool | int | float | str  # one cell, as a user names it
 
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 _TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}

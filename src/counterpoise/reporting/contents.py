@@ -6,30 +6,35 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from counterpoise.diagnostics.balance import Balance, balance
 from counterpoise.diagnostics.calibration import Calibration, calibration
 from counterpoise.diagnostics.findings import diagnose
 from counterpoise.diagnostics.overlap import overlap
 from counterpoise.diagnostics.positivity import positivity
-from counterpoise.effects.contrasts import Effect, contrast
+from counterpoise.effects.analysis import Estimated, analysis_of
+from counterpoise.effects.contrasts import contrast
 from counterpoise.effects.curves import RiskCurves
+from counterpoise.effects.e_value import e_value
+from counterpoise.effects.flow import flow
+from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
-from counterpoise.effects.sensitivity import Analysis, Sensitivity, e_value, sensitivity
-from counterpoise.effects.survival import risk_curves
+from counterpoise.effects.risk_curves import risk_curves
+from counterpoise.effects.sensitivity import Sensitivity, sensitivity
 from counterpoise.errors import CounterpoiseError, CounterpoiseWarning, OptionError
-from counterpoise.explain.hypotheses import Test, common_slope_test
+from counterpoise.explain.hypotheses import Test, TestMethod, common_slope_test
 from counterpoise.explain.intercepts import intercepts
 from counterpoise.explain.odds import odds_ratios
 from counterpoise.explain.odds_result import OddsRatios
 from counterpoise.formula.learn import is_time_only
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, fit_of
+from counterpoise.protocol.ledger import TREATMENT
 from counterpoise.result import Result
 from counterpoise.selection.compare import Comparison
 from counterpoise.selection.search import Search
-from counterpoise.weighting.recipes import TREATMENT
-from counterpoise.weighting.weights import Weights
+from counterpoise.weighting.scheme import Scheme
+from counterpoise.weighting.weights import Weights, scheme_of
 
 _MOST_PREDICTORS = 20
 _REFIT_UP_TO_ROWS = 200_000
@@ -41,15 +46,22 @@ class Contents:
     """Results under the names of the functions that gave them, and why any usual one is absent."""
 
     weights: Weights
-    main: Analysis | None = None
+    main: Estimated | None = None
     results: dict[str, list[Any]] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def scheme(self) -> Scheme:
+        return scheme_of(self.weights)
+
     def add(self, result: Result, name: str | None = None) -> None:
         """File a result, and the model behind it."""
-        behind = getattr(result, "result", None)
+        behind = result._model if isinstance(result, Effect | RiskCurves) else None
         if behind is not None and not any(behind is known for known in self.results.get("msm", [])):
             self.add(behind)
+        if isinstance(result, Msm) and isinstance(result._found, CounterpoiseError):
+            self.absent["msm"] = result._found.anonymous
+            return
         self.results.setdefault(name or _name_of(result), []).append(result)
 
     def attempt(self, name: str, compute: Callable[[], Result]) -> None:
@@ -59,8 +71,7 @@ class Contents:
                 warnings.simplefilter("ignore", CounterpoiseWarning)  # its notes say the same
                 self.add(compute(), name)
         except CounterpoiseError as error:
-            # A message about a cell may name a person, and a report must not.
-            self.absent[name] = str(error).split(", for example")[0].rstrip(".") + "."
+            self.absent[name] = error.anonymous
 
     def usual(self, name: str, compute: Callable[[], Result]) -> None:
         """Add a companion unless one was given."""
@@ -70,11 +81,11 @@ class Contents:
 
 def _name_of(result: Result) -> str:
     if isinstance(result, Effect):
-        return "contrast" if result.result else "effect"
+        return "contrast" if result._model else "effect"
     if isinstance(result, RiskCurves):
-        return "risk_curves" if result.result else "kaplan_meier"
+        return "risk_curves" if result._model else "kaplan_meier"
     if isinstance(result, Test):
-        return result.name
+        return result._name
     kinds = {
         Msm: "msm", OddsRatios: "odds_ratios", Balance: "balance", Calibration: "calibration",
         Sensitivity: "sensitivity", Comparison: "compare", Search: "search",
@@ -86,79 +97,81 @@ def _name_of(result: Result) -> str:
     return kinds[type(result)]
 
 
-def gather(subject: Analysis | Weights, extras: Sequence[Result]) -> Contents:
+def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
     """Run the diagnostics and companions of a result."""
     weights = subject if isinstance(subject, Weights) else subject.weights
     contents = Contents(weights, None if isinstance(subject, Weights) else subject)
     for result in [*([] if contents.main is None else [subject]), *extras]:
         if not any(result is known for own in contents.results.values() for known in own):
             contents.add(result)
-    results, model = contents.results, weights.model
-    models = [own for source in weights.sources for own in (source.model, source.numerator) if own]
-    formulas = [
-        *(own.fitted.design.formula for own in models),
-        *(own.formula for own in results.get("msm", [])),
+    protocol, model = contents.scheme.protocol, weights.model
+    outcomes = [
+        analysis_of(own).outcome
+        for found in contents.results.values()
+        for own in found
+        if isinstance(own, Estimated)
     ]
-    if any(weights.cohort.id in formula.columns for formula in formulas):
+    if any(
+        protocol.cohort.id in node.columns
+        for node in (*protocol.predictors, *(a for own in outcomes for a in own.formula.atoms))
+    ):
         raise OptionError(
-            f"A report names nobody, so its models cannot hold `{weights.cohort.id}`. Leave it out."
+            f"A report names nobody, so its models cannot hold `{protocol.cohort.id}`. Leave it out."
         )
-    outcome = next(iter(results.get("msm", [])), None)
-    event = outcome.formula.response if outcome and outcome.is_survival else None
-    contents.add(diagnose(weights, event=event.text if event and event.op == "column" else None), "diagnose")
+    event = next((own.node.text for own in outcomes if own.kind == "event"), None)
+    contents.add(diagnose(weights, event=event), "diagnose")
+    contents.add(flow(cast(Any, subject)), "flow")
     contents.add(model, "fit")
     contents.add(weights, "weigh")
     _explain(contents, model)
     contents.usual("balance", partial(balance, weights))
     contents.usual("calibration", partial(calibration, model))
-    if model.fitted.response.arms:
+    if protocol.response.arms:
         contents.usual("overlap", partial(overlap, model))
         contents.usual("positivity", partial(positivity, model))
-    for source in weights.sources:
-        if source.stage != TREATMENT and source.model is not model:
-            contents.add(source.model, "censoring_fit")
-            contents.attempt("censoring_balance", partial(balance, weights, model=source.model))
+    for source in (source for source in protocol.sources if source is not protocol.main):
+        prefix = "other" if source.stage == TREATMENT else "censoring"
+        contents.add(Model(source.model), f"{prefix}_fit")
+        contents.attempt(f"{prefix}_balance", partial(balance, weights, model=Model(source.model)))
     if contents.main is not None:
-        _effects(contents, contents.main, outcome)
+        _effects(contents, contents.main)
     return contents
 
 
 def _explain(contents: Contents, model: Model) -> None:
-    if model.fitted.learners:
+    fit = fit_of(model)
+    if fit.fitted.learners:
         return
-    formula, time = model.fitted.design.formula, model.cohort.time
-    if model.family == "binomial":
+    formula, time = fit.fitted.design.formula, fit.cohort.time
+    if fit.family == "binomial":
         contents.usual("intercepts", partial(intercepts, model))
         if "odds_ratios" not in contents.results:
             shown = [
                 v
-                for v in model.variables
+                for v in fit.variables
                 if v.node in formula.atoms and (not v.levels or len(v.levels.names) <= 12)
             ]
             for variable in shown[:_MOST_PREDICTORS]:
                 contents.attempt("odds_ratios", partial(odds_ratios, model, variable.node.text))
-    if not model.one_decision and model.fitted.solution and model.fitted.method == "ml":
+    if not fit.one_decision and fit.fitted.solution and fit.fitted.method == "ml":
         varies = any(len({is_time_only(factor, time) for factor in term}) == 2 for term in formula.terms)
-        quick = None if model.sampling or model.n_rows <= _REFIT_UP_TO_ROWS else "wald" if varies else "score"
+        quick: TestMethod | None = (
+            None if fit.sampling or fit.n_rows <= _REFIT_UP_TO_ROWS else "wald" if varies else "score"
+        )
         contents.usual("common_slope_test", partial(common_slope_test, model, method=quick))
 
 
-def _effects(contents: Contents, main: Analysis, outcome: Msm | None) -> None:
-    weights, results = contents.weights, contents.results
-    if outcome and weights.treatment and weights.model.family == "binomial":
-        strategies = (
-            weights.model.fitted.response.arms[::-1] if weights.model.one_decision else ("always", "never")
-        )
-        if outcome.is_survival:
-            contents.usual("risk_curves", partial(risk_curves, outcome, strategies))
+def _effects(contents: Contents, main: Estimated) -> None:
+    scheme, results = contents.scheme, contents.results
+    protocol, model = scheme.protocol, next(iter(results.get("msm", [])), None)
+    if model and protocol.decisions and len(protocol.response.arms) == 2:
+        strategies = protocol.response.arms[::-1] if protocol.one_decision else ("always", "never")
+        if analysis_of(model).outcome.is_hazard:
+            contents.usual("risk_curves", partial(risk_curves, model, strategies))
         else:
-            contents.usual("contrast", partial(contrast, outcome, *strategies))
-    if (
-        main.inference.kind != "bootstrap"
-        and not weights.matched
-        and weights.cohort.n_rows <= _REPEAT_UP_TO_ROWS
-    ):
-        contents.usual("sensitivity", partial(sensitivity, main))
+            contents.usual("contrast", partial(contrast, model, *strategies))
+    if main.variance != "bootstrap" and not scheme.matched and scheme.cohort.n_rows <= _REPEAT_UP_TO_ROWS:
+        contents.usual("sensitivity", partial(sensitivity, cast(Any, main)))
     for name in ("effect", "contrast", "risk_curves", "kaplan_meier"):
         if name in results:
             contents.usual("e_value", partial(e_value, results[name][0]))

@@ -13,9 +13,13 @@ import polars as pl
 from markupsafe import Markup, escape
 
 from counterpoise.data.output import replacing
-from counterpoise.effects.sensitivity import Analysis
+from counterpoise.effects.analysis import Estimated, analysis_of
+from counterpoise.effects.curves import RiskCurves
+from counterpoise.effects.means import Effect
+from counterpoise.effects.msm import Msm
 from counterpoise.entry import expect, public
 from counterpoise.errors import printable
+from counterpoise.notes import cautions_in
 from counterpoise.reporting import words
 from counterpoise.reporting.contents import Contents, gather
 from counterpoise.reporting.sections import Exhibit, Section, sections
@@ -36,31 +40,31 @@ _HEADERS = {
 class Report(Result):
     """A report. `.table` holds its findings, and `.html` the page, which has no scripts and names nobody."""
 
-    heading: str
-    contents: Contents
-    study: str | None = None
+    _heading: str
+    _contents: Contents
+    _study: str | None = None
 
     @property
     def _table(self) -> pl.DataFrame:
-        return pl.DataFrame(self.contents.results["diagnose"][0].table)
+        return pl.DataFrame(self._contents.results["diagnose"][0].table)
 
     def __repr__(self) -> str:
-        main, findings = self.contents.main, self.contents.results["diagnose"][0]
-        return "\n\n".join([printable(self.heading), *([repr(main)] if main else []), repr(findings)])
+        main, findings = self._contents.main, self._contents.results["diagnose"][0]
+        return "\n\n".join([printable(self._heading), *([repr(main)] if main else []), repr(findings)])
 
     @cached_property
-    def sections(self) -> list[Section]:
+    def _sections(self) -> list[Section]:
         """The tables and plots, in order."""
-        return sections(self.contents)
+        return sections(self._contents)
 
     @cached_property
-    def provenance(self) -> dict[str, str]:
+    def _provenance(self) -> dict[str, str]:
         """The versions, and the data's hash."""
-        return words.provenance(self.contents.weights)
+        return words.provenance(self._contents.scheme)
 
     @cached_property
     def html(self) -> str:
-        contents, cohort = self.contents, self.contents.weights.cohort
+        contents, cohort = self._contents, self._contents.scheme.cohort
         own_names = {cohort.time, *cohort.store.loaded}
 
         def table(frame: pl.DataFrame) -> Markup:
@@ -80,29 +84,35 @@ class Report(Result):
             lstrip_blocks=True,
         )
         environment.filters.update(prose=_prose, table=table, plot=_svg)
-        cautions = [caution for result in contents.results.get("msm", []) for caution in result.cautions]
+        cautions = dict.fromkeys(
+            note
+            for found in contents.results.values()
+            for own in found
+            if isinstance(own, Estimated)
+            for note in cautions_in(analysis_of(own).remarks)
+        )
         findings = sorted(
-            [*self._table.rows(), *(("warning", "outcome model", text) for text in cautions)],
+            [*self._table.rows(), *((note.severity, note.topic, note) for note in cautions)],
             key=lambda row: "pwn".index(row[0][0]),
         )
         return environment.get_template("report.html").render(
-            title=printable(self.heading),
+            title=printable(self._heading),
             estimate=words.estimate_lines(contents.main) if contents.main else None,
             findings=findings,
             problems=sum(row[0] == "problem" for row in findings),
             analysed=words.analysed(contents),
             reading=cohort.source.notes,
-            sections=self.sections,
+            sections=self._sections,
             methods=words.methods(contents),
-            provenance=self.provenance,
-            study=self.study and "\n".join(map(printable, self.study.expandtabs().splitlines())),
+            provenance=self._provenance,
+            study=self._study and "\n".join(map(printable, self._study.expandtabs().splitlines())),
         )
 
     @public
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page, whole or not at all."""
         page = self.html
-        with replacing(path, self.contents.weights.cohort.source.paths) as draft:
+        with replacing(path, self._contents.scheme.cohort.source.paths) as draft:
             draft.write_text(page, encoding="utf-8")
 
 
@@ -120,7 +130,7 @@ def _svg(exhibit: Exhibit) -> Markup:
 
 
 @public
-def report(result: Analysis | Weights, *extras: Any, title: str | None = None) -> Report:
+def report(result: Msm | Effect | RiskCurves | Weights, *extras: Any, title: str | None = None) -> Report:
     """Write up an analysis: the estimate, the findings, every diagnostic, and a methods paragraph.
 
     Parameters
@@ -145,14 +155,14 @@ def report(result: Analysis | Weights, *extras: Any, title: str | None = None) -
     """
     expect(
         result,
-        (Weights, *Analysis.__args__),
+        (Weights, Estimated),
         "weights, or a result from cp.msm, cp.effect, cp.contrast or cp.risk_curves",
     )
     contents = gather(result, extras)
-    exposure = contents.weights.model.fitted.response.node.text
+    exposure = contents.scheme.protocol.main.response.text
     default = (
         f"Weighting for {exposure}: the design"
         if contents.main is None
-        else f"The effect of {exposure} on {contents.main.outcome_name}"
+        else f"The effect of {exposure} on {analysis_of(contents.main).outcome.node.text}"
     )
     return Report(str(title or default), contents)

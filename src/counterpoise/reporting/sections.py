@@ -9,15 +9,19 @@ import polars as pl
 
 from counterpoise.diagnostics.balance import Balance
 from counterpoise.effects.curves import RiskCurves
+from counterpoise.effects.msm import Msm
 from counterpoise.errors import code
 from counterpoise.explain.odds_result import OddsRatios
+from counterpoise.formula.learn import Categories
+from counterpoise.models.model import Model, fit_of
+from counterpoise.notes import apart_from
 from counterpoise.reading.values import show
 from counterpoise.reporting.contents import Contents
 from counterpoise.result import Result
 
 MOST_ROWS = 40
 _MOST_ODDS_PLOTS = 6
-_MODELS = ("fit", "censoring_fit", "msm")
+_MODELS = ("fit", "other_fit", "censoring_fit", "msm")
 
 
 class Exhibit(NamedTuple):
@@ -51,11 +55,15 @@ def _exhibit(
     if table.height > MOST_ROWS:
         table, aside = table.head(MOST_ROWS), f"The first {MOST_ROWS} of {table.height:,} rows are shown."
     blank = [own.name for own in table if own.null_count() == table.height and own.name != "estimate"]
-    notes = [note for note in (aside, *result.notes) if note and ".table" not in note]
+    notes = apart_from(filter(None, (aside, *result.notes)), "table")
     caption, _, detail = result.title.partition("\n")
-    if name in _MODELS:
-        caption, _, formula = caption.partition(": ")
-        detail = f"{code(formula)} ({detail})"
+    if isinstance(result, Model | Msm):
+        caption = (
+            fit_of(result).kind
+            if isinstance(result, Model)
+            else f"Marginal structural model ({result._family})"
+        )
+        detail = f"{code(result.formula)} ({detail})"
     return Exhibit(name, caption, table.drop(blank), notes, draw, detail)
 
 
@@ -70,9 +78,9 @@ def _odds_ratios(found: Sequence[OddsRatios]) -> Iterator[Exhibit]:
     """Ratios that hold at all times share one table; each that changes gets a plot."""
     steady, changing = [], []
     for own in found:
-        keys = ["term", *own.moderators]
+        keys = ["term", *own._moderators]
         varies = (
-            own.time
+            own._time
             and own.table.select(
                 (pl.col("estimate").round_sig_figs(8).drop_nulls().n_unique().over(keys) > 1).any()
             ).item()
@@ -85,7 +93,7 @@ def _odds_ratios(found: Sequence[OddsRatios]) -> Iterator[Exhibit]:
             .unique(keys, maintain_order=True, keep="first")
             .iter_rows(named=True)
         ):
-            where = ", ".join(f"{key} = {show(row[key], 4)}" for key in own.moderators)
+            where = ", ".join(f"{key} = {show(row[key], 4)}" for key in own._moderators)
             steady.append(
                 {
                     "term": row["term"],
@@ -101,7 +109,7 @@ def _odds_ratios(found: Sequence[OddsRatios]) -> Iterator[Exhibit]:
         table = table.drop(["at"] * (table["at"].null_count() == table.height)).head(2 * MOST_ROWS)
         yield Exhibit(
             "odds_ratios",
-            "Odds ratios" + " that are the same at every time" * bool(found[0].time),
+            "Odds ratios" + " that are the same at every time" * bool(found[0]._time),
             table,
             more,
         )
@@ -112,6 +120,16 @@ def _odds_ratios(found: Sequence[OddsRatios]) -> Iterator[Exhibit]:
         yield Exhibit(
             "odds_ratios", own.title, table.head(MOST_ROWS), ["The table shows up to four of the times."]
         )
+
+
+def _is_for_a_level(result: Model | Msm) -> list[bool]:
+    """For each row of a model's table, whether it belongs to one level of a category."""
+    if isinstance(result, Msm):
+        design, coefficients = result._regression.problem.design, result._shown
+    else:
+        design = fit_of(result).shown
+        coefficients = design.coefficients * fit_of(result).fitted.problem.family.k
+    return [any(isinstance(design.state(factor), Categories) for factor in own.term) for own in coefficients]
 
 
 def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
@@ -143,10 +161,13 @@ def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
         )
     if name in _MODELS and timed and table.height > MOST_ROWS:
         # The odds ratios and plots say more than a coefficient for each time.
-        some = table.sort(pl.col("term").str.contains("[T.", literal=True), maintain_order=True).head(12)
+        some = table.sort(pl.Series(_is_for_a_level(result)), maintain_order=True).head(12)
         return _exhibit(name, result, some, None, f"12 of {table.height:,} coefficients are shown.")
     return _exhibit(
-        name, result, None, result.plot if name in ("weigh", "overlap", "sensitivity", "compare") else None
+        name,
+        result,
+        None,
+        result.plot if name in ("flow", "weigh", "overlap", "sensitivity", "compare") else None,
     )
 
 
@@ -154,7 +175,7 @@ _PLAN = (
     (
         "Treatment model",
         ("Who was treated. With interactions, read the odds ratios and not the coefficients."),
-        ("fit", "odds_ratios", "search"),
+        ("fit", "other_fit", "odds_ratios", "search"),
     ),
     (
         "Tests",
@@ -169,7 +190,7 @@ _PLAN = (
     (
         "Balance",
         ("After weighting, the arms should look alike. Differences under 0.1 are usually taken as small."),
-        ("balance",),
+        ("balance", "other_balance"),
     ),
     (
         "Overlap and positivity",
@@ -181,6 +202,7 @@ _PLAN = (
         ("Within each stratum, the model should predict about as much treatment as was seen."),
         ("calibration",),
     ),
+    ("Flow of participants", "", ("flow",)),
     ("Weights", "A few very large weights make an estimate unstable.", ("weigh",)),
     ("Effect", "", ("msm", "effect", "contrast", "risk_curves", "kaplan_meier")),
     (
@@ -194,12 +216,14 @@ _PLAN = (
 
 def sections(contents: Contents) -> list[Section]:
     """The sections that have anything in them, in reading order."""
-    laid_out, weights = [], contents.weights
+    laid_out, protocol = [], contents.scheme.protocol
     for heading, guide, names in _PLAN:
         exhibits: list[Exhibit] = []
         for name in names:
             results = contents.results.get(name, [])
-            timed = weights.cohort.time is not None and not (name == "overlap" and weights.model.one_decision)
+            timed = protocol.cohort.time is not None and not (
+                name == "overlap" and protocol.main.model.one_decision
+            )
             exhibits += (
                 _odds_ratios(results)
                 if name == "odds_ratios"
@@ -213,7 +237,7 @@ def sections(contents: Contents) -> list[Section]:
         if exhibits or absent:
             laid_out.append(
                 Section(
-                    "Censoring model" if heading == "Treatment model" and not weights.treatment else heading,
+                    "Censoring model" if heading == "Treatment model" and not protocol.decisions else heading,
                     guide,
                     exhibits,
                     absent,

@@ -11,16 +11,18 @@ import numpy as np
 
 import counterpoise
 from counterpoise.data.cohort import Cohort
-from counterpoise.effects.contrasts import Effect
+from counterpoise.effects.analysis import Estimated, analysis_of
 from counterpoise.effects.curves import RiskCurves
+from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
-from counterpoise.effects.outcomes import undecided
-from counterpoise.effects.sensitivity import Analysis, headline
+from counterpoise.effects.sensitivity import headline
 from counterpoise.errors import code, count
+from counterpoise.notes import about, apart_from
+from counterpoise.protocol.ledger import LOSS_AFTER, TREATMENT
+from counterpoise.protocol.protocol import Source
 from counterpoise.reading.sources import reading
 from counterpoise.reporting.contents import Contents
-from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.weighting.scheme import Scheme
 
 POPULATIONS = {
     "ATE": "everyone in the study",
@@ -44,15 +46,14 @@ def figure(value: float | None) -> str:
     return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−")
 
 
-def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:
+def estimate_lines(main: Estimated) -> tuple[list[tuple[str, str, str]], str]:
     """Each main estimate's name, value and interval; and a sentence on what they are."""
     rows, is_ratio = headline(main), False
     if isinstance(main, Msm):
-        assert main.formula.response is not None
-        is_ratio, scale = main.link != "identity", main.scale.removeprefix("log ")
+        is_ratio, scale = main._link != "identity", main._scale.removeprefix("log ")
         meaning = (
-            f"{scale.capitalize()} for `{main.formula.response.text}`, for each unit of the term, from the "
-            f"model {code(main.formula.text)}."
+            f"{scale.capitalize()} for `{analysis_of(main).outcome.node.text}`, for each unit of the term, "
+            f"from the model {code(main.formula)}."
         )
     elif isinstance(main, RiskCurves):
         meaning = f"{main.at().title}."
@@ -68,21 +69,20 @@ def estimate_lines(main: Analysis) -> tuple[list[tuple[str, str, str]], str]:
             (term, value, f"95% interval {low} to {high}" if values[1] is not None else "no interval")
         )
     more = f" The other {rows.height - _MOST_LINES:,} are under Effect." * (rows.height > _MOST_LINES)
-    return lines, f"{meaning}{more} {_population(main.weights)}"
+    return lines, f"{meaning}{more} {_population(analysis_of(main).scheme)}"
 
 
-def _population(weights: Weights) -> str:
-    model, estimand = weights.model, weights.estimand
+def _population(scheme: Scheme) -> str:
+    model, estimand = scheme.model, scheme.protocol.estimand
     sample, response = model.fitted.sample, model.fitted.response
-    limits = []
-    if weights.treatment and model.one_decision:
-        limits += (
-            [f"for whom `{sample.condition.text}`"]
-            if sample.condition and sample.condition.op != "first"
-            else []
-        )
-        limits += ["who were not trimmed or dropped"] * bool(model.census.cut_rows)
-        limits += ["who found a match"] * any(note.startswith("Left unmatched") for note in weights.remarks)
+    limits = [f"for whom {code(subset)}"] if (subset := scheme.cohort.enrolment.subset) else []
+    if scheme.protocol.one_decision:
+        if sample.condition and sample.condition.op != "first":
+            limits.append(f"for whom {code(sample.condition.text)}")
+        if model.census.cut_rows:
+            limits.append("who were not trimmed or dropped")
+        if scheme.among:
+            limits.append("who found a match")
     whom = POPULATIONS[estimand]
     if estimand == "ATT" and response.categories and response.focal is not None:
         whom = f"those with `{response.node.text}` = {response.arms[response.focal]}"
@@ -92,8 +92,8 @@ def _population(weights: Weights) -> str:
 
 def analysed(contents: Contents) -> list[tuple[str, str]]:
     """Who was analysed, from the file to the outcome model."""
-    weights = contents.weights
-    cohort = weights.cohort
+    scheme = contents.scheme
+    cohort = scheme.cohort
     lines = [("People", f"{cohort.n_people:,}")]
     if cohort.time:
         lines += [
@@ -103,10 +103,10 @@ def analysed(contents: Contents) -> list[tuple[str, str]]:
                 f"{len(cohort.times):,}, from {cohort.times.names[0]} to {cohort.times.names[-1]}",
             ),
         ]
-    if cut := max(source.model.census.cut_rows for source in weights.sources):
+    if cut := max(source.model.census.cut_rows for source in scheme.protocol.sources):
         lines.append(("Rows left out", f"{cut:,}"))
-    for source in weights.sources:
-        fitted, response = source.model.fitted, source.model.fitted.response
+    for source in scheme.protocol.sources:
+        fitted, response = source.fitted, source.fitted.response
         if response.arms:
             sizes = source.model.arm_sizes
             unit = "Rows at risk" if cohort.time else "People"
@@ -119,18 +119,18 @@ def analysed(contents: Contents) -> list[tuple[str, str]]:
                 for a in arms
             ]
     lines += [
-        ("Rows with a positive weight", f"{weights.table['n'].sum():,}"),
-        ("Effective sample size", f"{weights.ess:,.0f}"),
+        ("Rows with a positive weight", f"{scheme.table['n'].sum():,}"),
+        ("Effective sample size", f"{scheme.ess:,.0f}"),
     ]
     lines += [
-        ("Rows in the outcome model", f"{result.census.by_time.sum():,}")
+        ("Rows in the outcome model", f"{analysis_of(result).outcome.census.by_time.sum():,}")
         for result in contents.results.get("msm", [])[:1]
     ]
     return lines
 
 
-def _model_sentence(weights: Weights, source: Source) -> str:
-    model, fitted = source.model, source.model.fitted
+def _model_sentence(source: Source) -> str:
+    model, fitted = source.model, source.fitted
     kind = {"binomial": "logistic", "multinomial": "multinomial logistic", "gaussian": "normal linear"}[
         model.family
     ]
@@ -151,63 +151,63 @@ def _model_sentence(weights: Weights, source: Source) -> str:
     numerator = (
         f", and its weights were stabilised by {code(source.numerator.formula)}" if source.numerator else ""
     )
-    if source.stage == TREATMENT and not source.by_score and not weights.unstackable:
+    if source.method == "balancing":
         return (
             f"Weights were chosen{rows} to balance the terms of {code(model.formula)} exactly{numerator}. "
             "The logistic fit of that formula served only to describe who was treated."
         )
-    given = ", for the diagnostics alone" * (source.stage == TREATMENT and weights.method.startswith("Given"))
+    given = ", for the diagnostics alone" if source.method == "given" else ""
     return f"{what} was modelled{rows} by {how} ({code(model.formula)}){numerator}{given}."
 
 
 def _sentences(contents: Contents) -> Iterator[str]:
-    weights, results, cohort = contents.weights, contents.results, contents.weights.cohort
+    scheme, results, cohort = contents.scheme, contents.results, contents.scheme.cohort
     seen = (
         f", seen on {count(cohort.n_rows, 'row')} over {count(len(cohort.times), 'time')}"
         if cohort.time
         else ""
     )
     yield f"The data held {count(cohort.n_people, 'person', 'people')}{seen}."
-    yield from undecided(weights)
+    yield from about(analysis_of(contents.main).remarks, "follow-up") if contents.main else ()
     for found in results.get("search", []):
         yield (
             "A search on balance, blind to the outcome, added "
             f"{', '.join(f'`{term}`' for term in found.added) or 'no term'}; the intervals do not allow "
             "for it."
         )
-    for source in weights.sources:
-        yield _model_sentence(weights, source)
-        yield from (remark for remark in source.model.remarks if not remark.startswith("Not at risk"))
-    if weights.weighing.sampling:
-        yield f"The sampling weights `{weights.weighing.sampling.text}` entered the weights once."
-    cumulative = ", multiplied over each person's rows so far" * (
-        bool(cohort.time) and not weights.method.startswith("Given")
+    for source in scheme.protocol.sources:
+        yield _model_sentence(source)
+        yield from apart_from(source.model.remarks, "not at risk")
+    if scheme.weighing.sampling:
+        yield f"The sampling weights `{scheme.weighing.sampling.text}` entered the weights once."
+    cumulative = (
+        ", multiplied over each person's rows so far" if cohort.time and scheme.protocol.main.by_score else ""
     )
-    yield f"We used {weights.method[0].lower()}{weights.method[1:]}{cumulative}."
-    yield from (remark for remark in weights.remarks if not remark.startswith("Stabilised"))
+    yield f"We used {scheme.method[0].lower()}{scheme.method[1:]}{cumulative}."
+    yield from apart_from(scheme.remarks, "numerator")
     for found in results.get("balance", [])[:1]:
-        measure = "standardised mean differences" if found.measure == "smd" else "correlations with the dose"
+        measure = "standardised mean differences" if found._measure == "smd" else "correlations with the dose"
         yield (
-            f"Balance was judged by {measure}{'' if weights.model.one_decision else ' at each time'}; the "
-            f"largest after weighting was {figure(found.table[found.measure].abs().max())}."
+            f"Balance was judged by {measure}{'' if scheme.model.one_decision else ' at each time'}; the "
+            f"largest after weighting was {figure(found.table[found._measure].abs().max())}."
         )
     for result in results.get("msm", []):
         kind = (
             "Cox model with Breslow's method for ties"
-            if result.family == "cox"
-            else f"{result.family} regression with the {result.link} link"
+            if result._family == "cox"
+            else f"{result._family} regression with the {result._link} link"
         )
         yield (
-            f"The marginal structural model {code(result.formula.text)} was a weighted "
-            f"{kind}{', at the final time' * result.last_only}."
+            f"The marginal structural model {code(result.formula)} was a weighted "
+            f"{kind}{', at the final time' if analysis_of(result).outcome.request.last_only else ''}."
         )
     for result in results.get("effect", []):
         assert isinstance(result, Effect)
         yield (
             f"We estimated the {result.title[0].lower()}{result.title[1:]} as the "
-            f"{result.scale.replace('_', ' ')} of the arms' means."
+            f"{result._scale.replace('_', ' ')} of the arms' means."
         )
-        yield from (note for note in result.notes if note.startswith("The outcome model"))
+        yield from about(result.notes, "adjustment")
     if "contrast" in results or "risk_curves" in results:
         yield (
             "Predictions under each strategy were averaged over the target population's baseline covariates."
@@ -216,7 +216,9 @@ def _sentences(contents: Contents) -> Iterator[str]:
         yield "Risks were estimated by the weighted Kaplan-Meier method."
     analyses = {"msm": "the outcome model", "effect": "the arms' means", "kaplan_meier": "Kaplan-Meier risks"}
     errors = {
-        what: own.inference.description for name, what in analyses.items() for own in results.get(name, [])
+        what: analysis_of(own).inference.plan.description
+        for name, what in analyses.items()
+        for own in results.get(name, [])
     }
     if len(set(errors.values())) > 1:
         yield from (f"For {what}, s{text[1:]}" for what, text in errors.items())
@@ -227,17 +229,17 @@ def _sentences(contents: Contents) -> Iterator[str]:
 
 def methods(contents: Contents) -> str:
     """A paragraph for a paper."""
-    return " ".join(_sentences(contents))
+    return " ".join(dict.fromkeys(_sentences(contents)))
 
 
-def provenance(weights: Weights) -> dict[str, str]:
+def provenance(scheme: Scheme) -> dict[str, str]:
     """The versions and the data's hash."""
     versions = {name: importlib.metadata.version(name) for name in ("numpy", "scipy", "polars")}
     return {
         "counterpoise": counterpoise.__version__,
         "python": platform.python_version(),
         **versions,
-        **_data_hash(weights.cohort),
+        **_data_hash(scheme.cohort),
     }
 
 

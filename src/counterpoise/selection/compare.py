@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,19 @@ from counterpoise.diagnostics.covariates import Covariates, covariates_of
 from counterpoise.diagnostics.imbalance import LARGE
 from counterpoise.diagnostics.judged import source_of
 from counterpoise.diagnostics.measure import measure
-from counterpoise.effects.inference import PoissonResample
 from counterpoise.engine.families import IMPOSSIBLE
 from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import FitError, OptionError, check_choice, listing
 from counterpoise.formula.expression import call
+from counterpoise.inference.units import PoissonResample
+from counterpoise.models.enrolment import joined
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.learners import FOLDS, folds_of
-from counterpoise.models.model import Model
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.result import Array, Result, Table
+from counterpoise.weighting.scheme import Scheme
 from counterpoise.weighting.summary import describe_rows
-from counterpoise.weighting.weights import Weights
+from counterpoise.weighting.weights import Weights, scheme_of
 
 _EXTREME = 0.01
 
@@ -34,10 +37,10 @@ _EXTREME = 0.01
 class Comparison(Result):
     """A row for each specification. The first is the reference for `gain`."""
 
-    heading: str
-    rows: pl.DataFrame
-    remarks: Sequence[str]
-    models: Mapping[str, Model]
+    _heading: str
+    _rows: pl.DataFrame
+    _remarks: Sequence[str]
+    _models: Mapping[str, ModelFit]
 
     @public
     def moved(self, name: str | None = None, n: int = 10) -> Table:
@@ -51,9 +54,9 @@ class Comparison(Result):
         >>> cp.compare(both, replicates=0).moved(n=3).table.height
         3
         """
-        check_choice("name", name := name or list(self.models)[-1], self.models)
+        check_choice("name", name := name or list(self._models)[-1], self._models)
         check_number("n", n, 1, 1e6, whole=True)
-        reference, other = next(iter(self.models.values())), self.models[name]
+        reference, other = next(iter(self._models.values())), self._models[name]
         before, after, cohort = reference.fitted, other.fitted, other.cohort
         nodes, id_name = list(dict.fromkeys([after.response.node, *after.design.formula.atoms])), cohort.id
 
@@ -77,17 +80,17 @@ class Comparison(Result):
         """Draw each specification's worst and mean imbalance."""
         from counterpoise import style
 
-        names = [f"{row['name']} (ESS {row['ess']:,.0f})" for row in self.rows.iter_rows(named=True)]
+        names = [f"{row['name']} (ESS {row['ess']:,.0f})" for row in self._rows.iter_rows(named=True)]
         with style.canvas(ax, style.height_for(names) + 0.4) as ax:
             for kind, mark, colour in (("worst", "D", style.ORANGE), ("mean", "o", style.BLUE)):
-                sizes = self.rows[f"{kind}_imbalance"]
+                sizes = self._rows[f"{kind}_imbalance"]
                 ax.plot(sizes, range(len(names)), mark, color=colour, markersize=5, label=kind.capitalize())
             ax.axvline(LARGE, color=style.GREY, linewidth=0.8, linestyle="--")
             style.row_labels(ax, names)
             ax.set(
                 xlim=(0, None),
                 xlabel="Absolute imbalance over all terms",
-                title=self.heading,
+                title=self._heading,
             )
             style.legend(ax)
             return ax.figure
@@ -128,26 +131,23 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
     check_number("seed", seed, 0, 2**62, whole=True)
     if not specifications:
         raise OptionError("There is nothing to compare. Give a dict of weights by name.")
-    for weights in specifications.values():
-        expect(weights, Weights, "weights from cp.weigh")
-    first = next(iter(specifications.values()))
-    cohort = first.cohort
-    for weights in specifications.values():
-        if weights.model.fitted.response.node != first.model.fitted.response.node:
-            raise OptionError("These weights are for different treatments. Compare specifications of one.")
-        cohort = cohort.joined(weights.cohort)
-    each = [replace(weights, cohort=cohort) for weights in specifications.values()]
+    schemes = [scheme_of(weights) for weights in specifications.values()]
+    first = schemes[0]
+    if any(scheme.protocol.main.response != first.protocol.main.response for scheme in schemes):
+        raise OptionError("These weights are for different treatments. Compare specifications of one.")
+    cohort = reduce(joined, (scheme.cohort for scheme in schemes))
+    each = [replace(scheme, protocol=replace(scheme.protocol, cohort=cohort)) for scheme in schemes]
     factors = list(
         dict.fromkeys(call("C", v.node) if v.is_category else v.node for w in each for v in w.model.variables)
     )
     if not factors:
         raise OptionError("These models have no covariate to judge them on. Add some.")
-    shared = [covariates_of(weights.model, cohort, factors, fill=True) for weights in each]
-    sizes = [_imbalance(weights, covariates) for weights, covariates in zip(each, shared, strict=True)]
+    shared = [covariates_of(scheme.model, cohort, factors, fill=True) for scheme in each]
+    sizes = [_imbalance(scheme, covariates) for scheme, covariates in zip(each, shared, strict=True)]
     stability, notes = _stability(each, shared, replicates, seed)
     rows: list[dict[str, Any]] = []
-    for name, weights, own, stable in zip(specifications, each, sizes, stability, strict=True):
-        model = replace(weights.model, cohort=cohort)
+    for name, scheme, own, stable in zip(specifications, each, sizes, stability, strict=True):
+        model = replace(scheme.model, cohort=cohort)
         estimated, same_rows = model.fitted.solution is not None, model.n_rows == first.model.n_rows
         rows.append(
             {
@@ -156,8 +156,8 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
                 "mean_imbalance": own.mean(),
                 "gain": sizes[0].max() - own.max() if rows else np.nan,
                 "gain_stability": stable,
-                "ess": weights.ess,
-                "max_weight": weights.table["max"].max(),
+                "ess": scheme.ess,
+                "max_weight": scheme.table["max"].max(),
                 "extreme_scores": _extreme_share(model),
                 "parameters": model.degrees if estimated else np.nan,
                 "aic": model.aic if estimated and same_rows and not model.sampling else np.nan,
@@ -165,51 +165,50 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
             }
         )
     table = pl.DataFrame(rows).with_columns(pl.exclude("name").cast(pl.Float64).fill_nan(None))
-    if len({weights.model.n_rows for weights in each}) > 1:
+    if len({scheme.model.n_rows for scheme in each}) > 1:
         notes.append("AIC and log loss are blank for a model that uses other rows than the first.")
     if filled := [f"`{atom.text}`" for own in shared for atom in own.sample.context.fills]:
         notes.append(
             f"Balance counts a missing {listing(dict.fromkeys(filled))} as its median or first level."
         )
-    if any(len(weights.sources) > 1 for weights in each):
+    if any(len(scheme.protocol.sources) > 1 for scheme in each):
         notes.append(
             "Only the first model of each product is judged. Compare censoring weights on their own."
         )
-    if len({weights.estimand for weights in each}) > 1:
+    if len({scheme.protocol.estimand for scheme in each}) > 1:
         notes.append("The estimands differ, so these weights answer different questions.")
     notes.append(
         "Prefer the simplest specification whose balance is as good as any. Fit alone should not decide."
     )
     models = {
-        str(name): replace(weights.model, cohort=cohort)
-        for name, weights in zip(specifications, each, strict=True)
+        str(name): replace(scheme.model, cohort=cohort)
+        for name, scheme in zip(specifications, each, strict=True)
     }
     return Comparison("Specifications compared", table, notes, models)
 
 
-def _imbalance(weights: Weights, covariates: Covariates) -> Array:
-    after = measure(weights, source_of(weights, None), covariates, True).imbalance.after
+def _imbalance(scheme: Scheme, covariates: Covariates) -> Array:
+    after = measure(scheme, source_of(scheme, None), covariates, True).imbalance.after
     return np.abs(after[np.isfinite(after)]) if np.isfinite(after).any() else np.array([np.nan])
 
 
 def _stability(
-    each: Sequence[Weights], shared: Sequence[Covariates], replicates: int, seed: int
+    each: Sequence[Scheme], shared: Sequence[Covariates], replicates: int, seed: int
 ) -> tuple[Array, list[str]]:
     """How often each specification beats the first, over resamples."""
     worst, notes = np.full((replicates * (len(each) > 1), len(each)), np.nan), []
     for number, row in enumerate(worst):
         resample = PoissonResample(None, seed, number)
-        for j, (weights, covariates) in enumerate(zip(each, shared, strict=True)):
-            if weights.unstackable:  # these cannot be refitted quickly, so only the people change
-                again = replace(weights, weighing=replace(weights.weighing, resample=resample))
-            else:
-                try:
-                    weighing = weights.weighing.refit(weights.cohort, resample)
-                except FitError:
-                    continue
-                again = replace(weights, weighing=weighing)
-            row[j] = _imbalance(again, covariates).max()
-    if len(worst) and any(weights.unstackable for weights in each):
+        for j, (scheme, covariates) in enumerate(zip(each, shared, strict=True)):
+            # Some weights cannot be refitted quickly, so there only the people change.
+            with suppress(FitError):
+                weighing = (
+                    replace(scheme.weighing, resample=resample)
+                    if scheme.unstackable
+                    else scheme.weighing.refit(scheme.cohort, resample)
+                )
+                row[j] = _imbalance(scheme.reweighed(weighing), covariates).max()
+    if len(worst) and any(scheme.unstackable for scheme in each):
         notes.append(
             "Weights from matching, classes, a learner or elsewhere are held fixed in the resamples."
         )
@@ -221,7 +220,7 @@ def _stability(
     return np.append(np.nan, shares[1:]), notes
 
 
-def _extreme_share(model: Model) -> float:
+def _extreme_share(model: ModelFit) -> float:
     fitted = model.fitted
     if not fitted.response.arms:
         return np.nan
@@ -242,7 +241,7 @@ def _held_out_loss(fitted: Fitted, trained: Fitted, fold: int, part: Partition) 
     return np.array([-np.where(weights > 0, weights * logs, 0).sum(), weights.sum()])
 
 
-def _log_loss(model: Model) -> float:
+def _log_loss(model: ModelFit) -> float:
     """The mean log loss on people whom the fit did not see. A learner's scores are already such."""
     fitted, cohort = model.fitted, model.cohort
     try:

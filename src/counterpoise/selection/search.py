@@ -23,12 +23,15 @@ from counterpoise.formula.expression import parse_expression, quote
 from counterpoise.formula.learn import is_time_only
 from counterpoise.formula.terms import Term, parse_formula, term_name
 from counterpoise.models.fit import refit
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, observed_fit
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Source
 from counterpoise.result import Array, Result
 from counterpoise.weighting.factors import Factor
-from counterpoise.weighting.recipes import TREATMENT, Fixed
-from counterpoise.weighting.weigh import from_recipe, need_response, weigh
-from counterpoise.weighting.weights import Source
+from counterpoise.weighting.recipes import Fixed
+from counterpoise.weighting.weigh import weigh
+from counterpoise.weighting.weights import scheme_of, weights_from
 
 _FALSE_ALARM = 0.05  # the chance of adding any needless term
 _LACK_OF_FIT = -np.log(0.01)
@@ -41,12 +44,12 @@ class Search(Result):
 
     Attributes
     ----------
-    model : Model
+    model : ModelFit
     added : list of str
     formula : str
     """
 
-    rows: pl.DataFrame
+    _rows: pl.DataFrame
     model: Model
     added: list[str]
 
@@ -69,7 +72,7 @@ class Search(Result):
         """Draw the worst imbalance after each step."""
         from counterpoise import style
 
-        path = self.rows.filter(pl.col("action").is_in(["start", "forced", "added"]))
+        path = self._rows.filter(pl.col("action").is_in(["start", "forced", "added"]))
         names = [f"+ {term}" if term else "Start" for term in path["term"]]
         with style.canvas(ax, style.height_for(names) + 0.3) as ax:
             ax.plot(path["worst"], range(path.height), "o-", color=style.BLUE, markersize=4)
@@ -121,38 +124,38 @@ def search(
     >>> sorted(cp.search(model).added)
     ['age:sex', 't:l']
     """
-    need_response(model)
-    model.need_estimates("search")
+    fit = observed_fit(model)
+    fit.need_estimates("search")
     check_number("threshold", threshold, 0, 1e6)
     check_number("steps", steps, 0, 1000, whole=True)
-    time, start = model.cohort.time, {frozenset(term) for term in model.fitted.design.formula.terms}
+    time, start = fit.cohort.time, {frozenset(term) for term in fit.fitted.design.formula.terms}
     forced, forbidden = _terms(force), _terms(forbid)
     for name in (name for term in forbidden for factor in term for name in factor.columns):
-        model.cohort.source.find(name)
+        fit.cohort.source.find(name)
     barred = {_signature(term, time) for term in forbidden}
     if clash := [term for term in forced if _signature(term, time) in barred]:
         raise OptionError(f"`{term_name(clash[0])}` is both forced and forbidden. Choose one.")
-    measured = _measure(model)
-    path = [_row("start", "", None, model, measured)]
+    measured = _measure(fit)
+    path = [_row("start", "", None, fit, measured)]
     if forced:
-        model = refit(model, model.fitted.design.formula.plus(forced))
-        measured = _measure(model)
-        path.append(_row("forced", " + ".join(map(term_name, forced)), None, model, measured))
+        fit = refit(fit, fit.fitted.design.formula.plus(forced))
+        measured = _measure(fit)
+        path.append(_row("forced", " + ".join(map(term_name, forced)), None, fit, measured))
     tried: set[Term] = set()
     for _ in range(steps):
-        for candidate, terms in _proposals(model, measured, threshold):
+        for candidate, terms in _proposals(fit, measured, threshold):
             if terms[-1] in tried or any(_signature(term, time) in barred for term in terms):
                 continue
             tried.add(terms[-1])
             before = _largest(size_of(candidate, measured).after)
             try:
-                larger = refit(model, model.fitted.design.formula.plus(terms))
+                larger = refit(fit, fit.fitted.design.formula.plus(terms))
                 after = _measure(larger)
             except (FitError, DesignError):
-                path.append(_row("passed over: no fit", term_name(terms[-1]), before, model, measured))
+                path.append(_row("passed over: no fit", term_name(terms[-1]), before, fit, measured))
                 continue
             reason = _objection(
-                model, larger, measured, after, _largest(size_of(candidate, after).after) < before
+                fit, larger, measured, after, _largest(size_of(candidate, after).after) < before
             )
             path.append(
                 _row(
@@ -164,7 +167,7 @@ def search(
                 )
             )
             if not reason:
-                model, measured = larger, after
+                fit, measured = larger, after
                 break
         else:
             break
@@ -173,8 +176,8 @@ def search(
         "term": pl.String,
         **dict.fromkeys(("imbalance", "worst", "ess", "parameters"), pl.Float64),
     }
-    added = [term_name(term) for term in model.fitted.design.formula.terms if frozenset(term) not in start]
-    return Search(pl.DataFrame(path, schema, orient="row"), model, added)
+    added = [term_name(term) for term in fit.fitted.design.formula.terms if frozenset(term) not in start]
+    return Search(pl.DataFrame(path, schema, orient="row"), Model(fit), added)
 
 
 def _terms(given: str | Sequence[str]) -> list[Term]:
@@ -193,21 +196,25 @@ def _signature(term: Term, time: str | None) -> tuple[frozenset[Any], bool]:
     )
 
 
-def _measure(model: Model) -> Measured:
+def _measure(model: ModelFit) -> Measured:
     """Balance under each row's own inverse probability, which is free of the noise of earlier rows."""
     if model.family == "gaussian":
-        weights = weigh(model)
+        weights = weigh(Model(model))
     else:
         factor = Factor(model.fitted)
 
         def own(part: Partition) -> Array:
             return part.spread(factor.fitted.sample.rows(part), np.exp(factor.log(part)))
 
-        weights = from_recipe(Source(model, TREATMENT), Fixed(own, "search"), "", None)
-    return measure(weights, weights.sources[0], covariates_of(model, model.cohort), True)
+        weights = weights_from(Source(model, TREATMENT, method="given"), Fixed(own, "search"), "")
+    return measure(
+        scheme := scheme_of(weights), scheme.protocol.main, covariates_of(model, model.cohort), True
+    )
 
 
-def _proposals(model: Model, measured: Measured, threshold: float) -> Iterator[tuple[Candidate, list[Term]]]:
+def _proposals(
+    model: ModelFit, measured: Measured, threshold: float
+) -> Iterator[tuple[Candidate, list[Term]]]:
     """Each worthwhile candidate, with its terms: any missing lower-order ones, and then its own."""
     candidates, looks = screen(model.cohort, measured.plain)
     design, time = model.fitted.design, quote(model.cohort.time or "")
@@ -232,7 +239,9 @@ def _proposals(model: Model, measured: Measured, threshold: float) -> Iterator[t
             yield candidate, [*lower, term]
 
 
-def _objection(model: Model, larger: Model, before: Measured, after: Measured, helps: bool) -> str | None:
+def _objection(
+    model: ModelFit, larger: ModelFit, before: Measured, after: Measured, helps: bool
+) -> str | None:
     if _ess(after) < _LEAST_ESS_KEPT * _ess(before):
         return "wrecks overlap"
     if larger.fitted.problem.limits:
@@ -257,6 +266,6 @@ def _ess(measured: Measured) -> float:
 
 
 def _row(
-    action: str, term: str, imbalance: float | None, model: Model, measured: Measured
+    action: str, term: str, imbalance: float | None, model: ModelFit, measured: Measured
 ) -> tuple[Any, ...]:
     return action, term, imbalance, _largest(measured.imbalance.after), _ess(measured), float(model.degrees)

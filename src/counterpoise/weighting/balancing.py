@@ -18,7 +18,7 @@ from counterpoise.engine.solve import from_subsample, information_price, objecti
 from counterpoise.engine.space import Space
 from counterpoise.errors import FitError, OptionError, listing
 from counterpoise.models.fitted import Fitted, Resample, resampled
-from counterpoise.models.model import Model
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.result import Array
 from counterpoise.weighting.factors import Factor
 
@@ -89,7 +89,7 @@ class Balanced(Factor):
         )
 
 
-def balancing_factors(model: Model, method: str, estimand: str, focal: int | None) -> list[Factor]:
+def balancing_factors(model: ModelFit, method: str, estimand: str, focal: int | None) -> list[Factor]:
     """The fits whose weights, multiplied, balance the model's terms."""
     fitted, arms = model.fitted, range(len(model.fitted.response.arms))
     if estimand in ("ATO", "ATM"):

@@ -23,7 +23,7 @@ def write_weights(cohort: Cohort, weighing: Weighing, path: str | os.PathLike[st
     suffix = Path(path).suffix.lower()
     if suffix not in (".parquet", ".csv"):
         raise OptionError(f"Cannot tell the format of {path}. End its name in .parquet or .csv.")
-    n, keys = cohort.n_rows, cohort.store.keys
+    n, keys = cohort.source.n_rows, cohort.store.keys
     with replacing(path, cohort.source.paths) as draft:
         into = None
         if n > STREAM_ABOVE_ROWS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from counterpoise.models.fitted import Fitted, Resample
 from counterpoise.result import Array
 
 _LEAST = 1e-300
+
+
+class SpreadTerms(NamedTuple):
+    """Each row's group, its log factor's slope in that group's log variance, and its influence on that."""
+
+    groups: Array
+    slope: Array
+    influence: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +38,17 @@ class Factor:
         """Its derivative in the model's linear predictors."""
         fitted = self.fitted
         residual = fitted.problem.family.terms(fitted.eta(part), fitted.observed(part)).residual
-        return residual * (self.power / fitted.dispersion)
+        return np.asarray(self.power * (residual / fitted.variances(part) if fitted.spreads else residual))
 
-    def spread_terms(self, part: Partition) -> tuple[Array, Array] | None:
-        """For a dose: the derivative in the log residual variance, and each row's influence on that."""
-        fitted = self.fitted
-        if fitted.response.arms or fitted.solution is None:
+    def spread_terms(self, part: Partition) -> SpreadTerms | None:
+        """For a dose, how the factor moves with the residual variances."""
+        fitted, spreads = self.fitted, self.fitted.spreads
+        if spreads is None:
             return None
+        groups = spreads.of_rows(part, fitted.sample.rows(part))
         squares = (fitted.observed(part) - fitted.eta(part)[0]) ** 2
-        influence = fitted.sampling(part) * (squares / (-2 * fitted.solution.value) - 1 / fitted.total_weight)
-        return self.power * (squares / fitted.dispersion - 1) / 2, influence
+        influence = fitted.sampling(part) * (squares / spreads.squares[groups] - 1 / spreads.sizes[groups])
+        return SpreadTerms(groups, self.power * (squares / spreads.variances[groups] - 1) / 2, influence)
 
     def refit(self, cohort: Cohort, resample: Resample) -> Self:
         """The factor from a resample."""

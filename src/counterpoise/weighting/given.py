@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.entry import public
-from counterpoise.errors import DataError, OptionError, count
-from counterpoise.formula.expression import column
-from counterpoise.models.model import Model
+from counterpoise.engine.problem import RowValues
+from counterpoise.entry import public, recorded
+from counterpoise.errors import EXAMPLE, DataError, OptionError, count
+from counterpoise.formula.evaluate import Context, Scope
+from counterpoise.formula.expression import Node, column
+from counterpoise.models.model import Model, fit_of, observed_fit
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Protocol, Source
+from counterpoise.reading.sources import DataSource, PandasSource
 from counterpoise.result import Array
-from counterpoise.weighting.recipes import (
-    TREATMENT,
-    Fixed,
-)
-from counterpoise.weighting.weigh import from_recipe, need_response
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.weighting.recipes import Fixed
+from counterpoise.weighting.weigh import When, loss_source
+from counterpoise.weighting.weights import Weights, weights_from
 
 
+@recorded
 @public
-def from_values(model: Model, values: Any) -> Weights:
+def from_values(model: Model, values: str | Any, *, when: When | None = None) -> Weights:
     """Take weights that were made elsewhere, so as to judge or use them.
 
     Parameters
     ----------
     model : Model
-        It says what the treatment, the covariates and the rows at risk are.
+        It says what the treatment or the loss is, and what the covariates and the rows at risk are.
     values : str or array
         A column of the data, or one weight for each row. Sampling weights are applied on top.
+    when : {"before_outcome", "after_outcome"}, optional
+        For censoring weights, as in `weigh_censoring`.
 
     Returns
     -------
@@ -43,31 +50,75 @@ def from_values(model: Model, values: Any) -> Weights:
     >>> cp.from_values(model, [1.0] * 500).ess
     500.0
     """
-    need_response(model)
-    cohort, sample = model.cohort, model.fitted.sample
+    fit = observed_fit(model)
+    cohort, fitted = fit.cohort, fit.fitted
     if isinstance(values, str):
         cohort.require([values])
+        given: RowValues = partial(_from_column, column(values))
     else:
-        try:
-            values = np.array(values, dtype=float)
-        except (TypeError, ValueError):
-            raise OptionError("Give the weights as numbers, or as the name of a column.") from None
-        if values.shape != (cohort.n_rows,):
-            raise OptionError(
-                f"Got {values.size:,} weights for {count(cohort.n_rows, 'row')}. Give one for each row."
-            )
+        given = partial(_from_array, _in_row_order(values, cohort.source))
+    # No treatment's weights are 0 for a whole arm.
+    only_stayers = (
+        fit.family == "binomial" and not cohort.find(lambda part: fitted.happens(part) & (given(part) > 0))[0]
+    )
+    if when or fitted.response.is_loss or only_stayers:
+        return _of_loss(model, given, when)
+    return replace(_weights(Source(fit, TREATMENT), given), _as_loss=partial(_of_loss, model, given, None))
 
-    def given(part: Partition) -> Array:
-        own = (
-            sample.scope(part).number(column(values))
-            if isinstance(values, str)
-            else values[part.layout.source_rows]
+
+def _from_column(node: Node, part: Partition) -> Array:
+    return Scope(part, Context()).number(node)
+
+
+def _from_array(values: Array, part: Partition) -> Array:
+    return np.asarray(values[part.layout.source_rows])
+
+
+@recorded
+def _of_loss(model: Model, given: RowValues, when: When | None) -> Weights:
+    return _weights(loss_source(fit_of(model), when), given)
+
+
+def _weights(source: Source, given: RowValues) -> Weights:
+    cohort = source.model.cohort
+    ledger = Protocol(cohort, (source,)).ledger
+
+    def usable(part: Partition) -> Array:
+        return np.where(ledger.analysed(part), given(part), 0)
+
+    n, example = cohort.find(lambda part: ~(np.isfinite(usable(part)) & (usable(part) >= 0)))
+    if n or not cohort.total(lambda part: usable(part).sum()):
+        where = f"missing or negative on {count(n, 'row')}{EXAMPLE}" if n else "all 0"
+        raise DataError(f"The weights are {where}. Give finite weights of 0 or more.", example)
+    return weights_from(
+        source._replace(method="given"),
+        Fixed(usable, "elsewhere", source.stage),
+        f"Given weights for `{source.response.text}`",
+        unstackable="weights made elsewhere",
+    )
+
+
+def _in_row_order(values: Any, source: DataSource) -> Array:
+    """An array with a weight for each row of the table."""
+    if hasattr(values, "iloc"):  # pandas would match these to the rows by label, and an array by position
+        index = values.index
+        fits = (
+            index.equals(source.frame.index)
+            if isinstance(source, PandasSource)
+            else index.is_monotonic_increasing
         )
-        return np.where(sample.kept(part), own, 0)
-
-    n, example = cohort.find(lambda part: ~(np.isfinite(given(part)) & (given(part) >= 0)))
-    if n or not cohort.total(lambda part: given(part).sum()):
-        where = f"missing or negative on {count(n, 'row')}, for example {example}" if n else "all 0"
-        raise DataError(f"The weights are {where}. Give finite weights of 0 or more.")
-    name = f"Given weights for `{model.fitted.response.node.text}`"
-    return from_recipe(Source(model, TREATMENT), Fixed(given, "elsewhere"), name, "weights made elsewhere")
+        if not fits:
+            raise DataError(
+                "The weights' index differs from the table's, so it is not clear which row each belongs to. "
+                "Make them a column of the table and give its name, or pass .to_numpy() if they are in the "
+                "table's row order."
+            )
+    try:
+        array = np.array(values, dtype=float)
+    except (TypeError, ValueError):
+        raise OptionError("Give the weights as numbers, or as the name of a column.") from None
+    if array.shape != (source.n_rows,):
+        raise OptionError(
+            f"Got {array.size:,} weights for {count(source.n_rows, 'row')}. Give one for each row."
+        )
+    return array

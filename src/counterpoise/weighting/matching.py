@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from scipy.special import expit
 
 from counterpoise.data.partition import Partition
+from counterpoise.data.status import Status
 from counterpoise.data.stores import hash_ids
-from counterpoise.entry import check_number, expect, public
-from counterpoise.errors import DesignError, OptionError, check_choice, count
+from counterpoise.entry import check_number, expect, public, recorded
+from counterpoise.errors import DesignError, OptionError, count
 from counterpoise.formula.expression import column
 from counterpoise.formula.sample import refuse_missing, take_census
-from counterpoise.models.model import Model
+from counterpoise.models.model import Model, observed_fit
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.notes import Note, setting
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Protocol, Source, need_one_decision
 from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
-from counterpoise.weighting.recipes import TREATMENT, Fixed
-from counterpoise.weighting.weigh import ESTIMANDS, from_recipe, need_one_decision, need_response
-from counterpoise.weighting.weights import MatchedSets, Source, Weights
+from counterpoise.weighting.recipes import Fixed
+from counterpoise.weighting.scheme import MatchedSets, Scheme
+from counterpoise.weighting.weights import Weights
+
+_CLOSE = 0.1  # a standardised difference in the logit of the score
 
 
+@recorded
 @public
 def match(
     model: Model,
@@ -30,8 +38,8 @@ def match(
     replace: bool = False,
     ratio: int = 1,
     exact: str | Sequence[str] = (),
-    estimand: str = "ATT",
-    distance: str | None = None,
+    estimand: Literal["ATT", "ATC"] = "ATT",
+    distance: Literal["logit", "probability"] | None = None,
 ) -> Weights:
     """Match each treated person to the controls with the nearest scores.
 
@@ -65,19 +73,14 @@ def match(
     >>> sorted(set(matched.values.tolist()))
     [0.0, 1.0]
     """
-    need_plain_score(model, "Matching")
+    fit = plain_score(model, "Matching")
     check_number("ratio", ratio, 1, 100, whole=True)
-    need_estimand(estimand, ("ATT", "ATC"), "Matching")
-    check_choice(
-        "distance",
-        distance := distance or ("probability" if caliper is None else "logit"),
-        ("logit", "probability"),
-    )
+    distance = distance or ("probability" if caliper is None else "logit")
     if caliper is not None:
         check_number("caliper", caliper, 1e-12, 1e6)
         if distance != "logit":
             raise OptionError('A caliper is on the logit scale. Leave distance= out, or make it "logit".')
-    cohort, fitted = model.cohort, model.fitted
+    cohort, fitted = fit.cohort, fit.fitted
     expect(exact, (str, list, tuple), "a column's name, or a list of them, for exact=")
     names = [exact] if isinstance(exact, str) else list(exact)
     cohort.require(names)
@@ -115,7 +118,7 @@ def match(
     focal, sets = np.unique(seekers, return_inverse=True)
     shares = 1 / np.bincount(sets)[sets]
     used = np.bincount(found, shares, len(rows))
-    values = np.zeros(cohort.n_rows)
+    values = np.zeros(cohort.source.n_rows)
     values[rows], values[rows[focal]] = used * np.count_nonzero(used) / used.sum(), 1
     ids = np.argsort(np.argsort(rows[focal]))  # sets are numbered in the order of their seekers' rows
     members = (
@@ -126,9 +129,7 @@ def match(
     order = np.argsort(members[1], kind="stable")
 
     def weights(part: Partition) -> Array:
-        own = fitted.sample.rows(part)
-        by_person = part.sum_by_person(own, values[part.layout.source_rows[own.index]])
-        return np.asarray(by_person[part.rows.person] * fitted.sample.kept(part))
+        return part.per_person(np.where(fitted.sample.uses(part), values[part.layout.source_rows], 0))
 
     who, whom = ("treated", "controls") if estimand == "ATT" else ("controls", "treated")
     remarks = [
@@ -136,33 +137,51 @@ def match(
         f"{(~seeks).sum():,} {whom}, {'with' if replace else 'without'} replacement"
         + ("." if caliper is None else f", within {width:.4g} on the logit.")
     ]
-    if len(focal) < seeks.sum():
+    among = ""
+    if unmatched := seeks.sum() - len(focal):
+        among = f"among the {len(focal):,} of {seeks.sum():,} {who} who found a match"
         remarks.append(
-            f"Left unmatched: {seeks.sum() - len(focal):,} {who}. The estimate describes only the matched."
+            Note(f"Left unmatched: {unmatched:,} {who}. The estimate describes only the matched.", "weights")
         )
     if short := int((np.bincount(sets) < ratio).sum()):
         remarks.append(f"{count(short, 'set has', 'sets have')} fewer than {ratio} matches.")
-    name = f"Matching weights for `{fitted.response.node.text}` ({estimand})"
-    result = from_recipe(Source(model, TREATMENT), Fixed(weights, "matching"), name, "matching")
-    return dataclasses.replace(
-        result, estimand=estimand, remarks=tuple(remarks), matched=MatchedSets(*(m[order] for m in members))
+    objection = None
+    if caliper is None and not replace and (gap := _shortfall(eta, focal, found, shares)):
+        objection = (
+            f"There are too few {whom} like the {who} to give each their own, so the matches are poor: "
+            f"their scores differ by {gap:.2f} standard deviations, and the estimate would be confounded. "
+            f"To use a match again, {setting('match', replace=True)}; or give a caliper, such as 0.2; or "
+            "use cp.weigh."
+        )
+    protocol = Protocol(cohort, (Source(fit, TREATMENT, method="matching"),), estimand)
+    scheme = Scheme(
+        protocol.excluding(lambda part: Status.UNMATCHED.where(weights(part) == 0)),
+        Fixed(weights, "matching"),
+        f"Matching weights for `{fitted.response.node.text}` ({estimand})",
+        remarks=tuple(remarks),
+        unstackable="matching",
+        matched=MatchedSets(*(own[order] for own in members)),
+        among=among,
+        objection=objection,
     )
+    return Weights(scheme)
 
 
-def need_estimand(estimand: str, offered: Sequence[str], what: str) -> None:
-    """Refuse an estimand that a design does not have."""
-    check_choice("estimand", estimand, ESTIMANDS)
-    if estimand not in offered:
-        raise OptionError(f"{what} has no {estimand}. Choose from {', '.join(offered)}, or use cp.weigh.")
+def _shortfall(eta: Array, seekers: Array, found: Array, shares: Array) -> float:
+    """How far the matches' scores fall short of the seekers', or 0 if that is small or noise."""
+    scores = np.clip(eta, -30, 30)
+    gap = abs(scores[seekers].mean() - shares @ scores[found] / shares.sum()) / max(scores.std(), 1e-300)
+    return float(gap) if gap > max(_CLOSE, 2 * np.sqrt(2 / len(seekers))) else 0.0
 
 
-def need_plain_score(model: Model, what: str) -> None:
-    """Refuse a model whose score cannot be matched or cut into classes."""
-    need_response(model)
-    model.need_binary(what)
-    need_one_decision(model, what)
-    if model.sampling:
+def plain_score(model: Model, what: str) -> ModelFit:
+    """What a model holds, if its score can be matched or cut into classes."""
+    fit = observed_fit(model)
+    fit.need_binary(what)
+    need_one_decision(fit, what)
+    if fit.sampling:
         raise OptionError(f"{what} does not take sampling weights. Use cp.weigh.")
+    return fit
 
 
 def _nearest(

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.engine.problem import RowValues
 from counterpoise.errors import OptionError
+from counterpoise.formula.evaluate import Context, Scope
 from counterpoise.formula.expression import Node
 from counterpoise.formula.sample import Sample
 from counterpoise.models.fitted import Resample
+from counterpoise.protocol.ledger import LOSS_BEFORE, OUTCOME, TREATMENT, Ledger
 from counterpoise.result import Array
 from counterpoise.weighting.factors import Factor
-
-# Within a row the order is treatment, loss before the outcome, the outcome, and loss after it.
-TREATMENT, LOSS_BEFORE, OUTCOME, LOSS_AFTER = range(4)
 
 
 class Dependence(NamedTuple):
@@ -40,6 +41,10 @@ class Recipe:
         """The estimated models that the weights move with."""
         return iter(())
 
+    def numerators(self) -> Iterator[Cumulative]:
+        """Recipes that each divide one numerator out again."""
+        return iter(())
+
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         """The recipe with every model fitted to a resample."""
         raise NotImplementedError
@@ -56,8 +61,8 @@ class Cumulative(Recipe):
         sample = self.factors[0].fitted.sample
 
         def running() -> Array:
-            logs = part.spread(
-                sample.rows(part), np.sum([factor.log(part) for factor in self.factors], axis=0)
+            logs = reduce(
+                np.add, (part.spread(own.fitted.sample.rows(part), own.log(part)) for own in self.factors)
             )
             return part.cum(logs) if len(part.times) > 1 else logs
 
@@ -70,6 +75,9 @@ class Cumulative(Recipe):
         return (
             Dependence(factor, self.stage > OUTCOME, ()) for factor in self.factors if factor.fitted.solution
         )
+
+    def numerators(self) -> Iterator[Cumulative]:
+        return (Cumulative((Factor(own.fitted),), self.stage) for own in self.factors if own.power > 0)
 
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         return replace(self, factors=tuple(factor.refit(cohort, resample) for factor in self.factors))
@@ -87,6 +95,9 @@ class Product(Recipe):
     def dependences(self) -> Iterator[Dependence]:
         return (dependence for recipe in self.parts for dependence in recipe.dependences())
 
+    def numerators(self) -> Iterator[Cumulative]:
+        return (own for recipe in self.parts for own in recipe.numerators())
+
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         return Product(tuple(recipe.refit(cohort, resample) for recipe in self.parts))
 
@@ -98,10 +109,13 @@ class Truncated(Recipe):
     inner: Recipe
     low: float
     high: float
+    among: RowValues  # the rows that may be clipped
 
     def log(self, part: Partition, stage: int = OUTCOME) -> Array:
         logs = self.inner.log(part, stage)
-        return np.where(logs > -np.inf, np.clip(logs, np.log(self.low), np.log(self.high)), logs)
+        return np.where(
+            (logs > -np.inf) & self.among(part), np.clip(logs, np.log(self.low), np.log(self.high)), logs
+        )
 
     def clipped(self, part: Partition) -> Array:
         """Which rows were changed. A weight that equals a bound, to rounding, was not."""
@@ -109,6 +123,9 @@ class Truncated(Recipe):
 
     def dependences(self) -> Iterator[Dependence]:
         return (d._replace(truncations=(*d.truncations, self)) for d in self.inner.dependences())
+
+    def numerators(self) -> Iterator[Cumulative]:
+        return self.inner.numerators()
 
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         return replace(self, inner=self.inner.refit(cohort, resample))
@@ -120,9 +137,12 @@ class Fixed(Recipe):
 
     values: Callable[[Partition], Array]
     origin: str
+    stage: int = TREATMENT
 
     def log(self, part: Partition, stage: int = OUTCOME) -> Array:
-        return np.asarray(np.log(self.values(part)))
+        logs = np.log(self.values(part))
+        # The weights are those of each row's outcome, so earlier in the row a loss has the last row's.
+        return np.asarray(part.lag(logs) if stage < self.stage == LOSS_BEFORE else logs)
 
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         raise OptionError(
@@ -135,14 +155,14 @@ class Weighing:
     """A recipe, with the sampling weights and any resample that multiply it."""
 
     recipe: Recipe
-    sample: Sample
+    ledger: Ledger
     sampling: Node | None = None
     resample: Resample | None = None
 
     def base(self, part: Partition) -> Array:
         """How much each row counts before any inverse probability."""
         counts = np.ones(len(part)) if self.resample is None else self.resample(part)
-        return counts if self.sampling is None else counts * self.sample.scope(part).number(self.sampling)
+        return counts if self.sampling is None else counts * Scope(part, Context()).number(self.sampling)
 
     def scaled(self, part: Partition, logs: Array) -> Array:
         """Weights from their logs, times the base."""
@@ -152,8 +172,23 @@ class Weighing:
         return np.where((base == 0) | (logs == -np.inf), 0, base * np.exp(logs))
 
     def values(self, part: Partition) -> Array:
-        """The weight of every row."""
-        return part.remember(self, "values", lambda: self.scaled(part, self.recipe.log(part)))
+        """The weight of every row. One that is not analysed weighs 0."""
+
+        def compute() -> Array:
+            values = self.scaled(part, self.recipe.log(part))
+            return values if self.ledger.takes_all else np.where(self.ledger.analysed(part), values, 0)
+
+        return part.remember(self, "values", compute)
+
+    def on(self, sample: Sample, part: Partition) -> Array:
+        """The weights of a sample's rows."""
+        return self.values(part)[sample.rows(part).index]
+
+    @cached_property
+    def unstabilised(self) -> Weighing:
+        """The weights without their numerators."""
+        undone = tuple(self.recipe.numerators())
+        return replace(self, recipe=Product((self.recipe, *undone))) if undone else self
 
     def refit(self, cohort: Cohort, resample: Resample) -> Weighing:
         """The weights of a resample."""

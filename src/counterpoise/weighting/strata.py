@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
-from counterpoise.entry import check_number, public
+from counterpoise.data.status import Status
+from counterpoise.entry import check_number, public, recorded
 from counterpoise.errors import DesignError, count, listing
 from counterpoise.formula.sample import take_census
 from counterpoise.models.checks import check_response
 from counterpoise.models.fit import refit
-from counterpoise.models.model import Model
+from counterpoise.models.fitted import Fitted
+from counterpoise.models.model import Model, observed_fit
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Source, focal_arm, need_one_decision
 from counterpoise.result import Array
-from counterpoise.weighting.matching import need_estimand, need_plain_score
-from counterpoise.weighting.recipes import TREATMENT, Fixed
+from counterpoise.weighting.matching import plain_score
+from counterpoise.weighting.recipes import Fixed
 from counterpoise.weighting.truncation import check_range
-from counterpoise.weighting.weigh import focal_arm, from_recipe, need_one_decision, need_response
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.weighting.weights import Weights, weights_from
+
+_FEWEST = 5
+_ROWS_PER_CLASS = 10  # of the rarer arm
 
 
+@recorded
 @public
-def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
+def subclassify(
+    model: Model, n: int | None = None, *, estimand: Literal["ATE", "ATT", "ATC"] = "ATE"
+) -> Weights:
     """Weigh people by the treated share of their class of scores.
 
     Parameters
     ----------
     model : Model
-    n : int
-        The number of classes, cut at quantiles of the target population's scores.
+    n : int, optional
+        The number of classes, cut at quantiles of the target population's scores. Few classes leave some
+        confounding however large the study, so by default it is the cube root of the number of people. That
+        is lowered, though not below 5, until every class has both arms.
     estimand : {"ATE", "ATT", "ATC"}
 
     Returns
@@ -46,54 +59,81 @@ def subclassify(model: Model, n: int = 5, *, estimand: str = "ATE") -> Weights:
     >>> len(set(classes.values.tolist()))
     10
     """
-    need_plain_score(model, "Subclassification")
-    check_number("n", n, 2, 10_000, whole=True)
-    need_estimand(estimand, ("ATE", "ATT", "ATC"), "Subclassification")
-    fitted, focal = model.fitted, focal_arm(model, estimand)
-
-    def target_scores(part: Partition) -> list[Array]:
-        return [fitted.shares(part)[1][fitted.observed(part) == focal if focal is not None else slice(None)]]
-
-    ends = quantiles(model.cohort, target_scores, np.arange(n) / n)[0]
-
-    def cells(cuts: Array, part: Partition) -> Array:
-        # A score that equals a cut, to rounding, belongs above it.
-        classes = np.searchsorted(cuts * (1 - 1e-11), fitted.shares(part)[1], side="right")
-        return np.asarray(2 * classes + fitted.observed(part).astype(int))
-
-    def counts(cuts: Array, part: Partition) -> Array:
-        return np.bincount(cells(cuts, part), minlength=2 * len(cuts) + 2).reshape(-1, 2)
-
-    # A score so common that it spans a whole class gets a class of its own, if the rest have both arms.
-    tied = ends[1:][np.diff(ends) <= 1e-11 * ends[1:]]
-    for cuts in (np.unique([*ends[1:], *tied * (1 + 1e-10)]), *[ends[1:]] * (0 < len(tied) < n - 1)):
-        sizes = model.cohort.total(partial(counts, cuts))
-        target = sizes.sum(axis=1) if focal is None else sizes[:, focal]
-        if not (lacking := np.flatnonzero((target > 0) & (sizes.min(axis=1) == 0))).size:
-            break
-    else:
-        raise DesignError(
-            f"Only one arm occurs in class {listing(lacking + 1)}. Use fewer classes, or cp.trim first."
-        )
+    fit = plain_score(model, "Subclassification")
+    fitted, focal = fit.fitted, focal_arm(fit, estimand)
+    tried = (
+        max(_FEWEST, min(round(fit.n_rows ** (1 / 3)), fit.arm_sizes.min() // _ROWS_PER_CLASS))
+        if n is None
+        else n
+    )
+    check_number("n", tried, 2, 10_000, whole=True)
+    while (classes := _classes(fit, focal, tried)).lacking.size:
+        if n is not None or tried == _FEWEST:
+            raise DesignError(
+                f"Only one arm occurs in class {listing(classes.lacking + 1)}. Use fewer classes, or "
+                "cp.trim first."
+            )
+        tried = max(_FEWEST, tried * 3 // 4)
+    cuts, sizes, target = classes
     table = target[:, None] / np.maximum(sizes, 1) * sizes.sum(axis=0) / target.sum()
 
     def weights(part: Partition) -> Array:
-        by_person = part.sum_by_person(fitted.sample.rows(part), table.ravel()[cells(cuts, part)])
-        return np.asarray(by_person[part.rows.person] * fitted.sample.kept(part))
+        return part.per_person(
+            part.spread(fitted.sample.rows(part), table.ravel()[_cells(fitted, cuts, part)])
+        )
 
-    name = f"Subclassification weights for `{fitted.response.node.text}` ({estimand})"
     note = (
         f"{count(np.count_nonzero(target), 'class', 'classes')}, cut at scores "
         f"{listing(dict.fromkeys(f'{cut:.4g}' for cut in cuts), 10)}."
     )
-    result = from_recipe(
-        Source(model, TREATMENT), Fixed(weights, "subclassification"), name, "subclassification"
+    return weights_from(
+        Source(fit, TREATMENT, method="classes"),
+        Fixed(weights, "subclassification"),
+        f"Subclassification weights for `{fitted.response.node.text}` ({estimand})",
+        estimand=estimand,
+        remarks=(note,),
+        unstackable="subclassification",
     )
-    return replace(result, estimand=estimand, remarks=(note,))
+
+
+class _Classes(NamedTuple):
+    cuts: Array
+    sizes: Array  # by class and arm
+    target: Array  # how many of the target population each class holds
+
+    @property
+    def lacking(self) -> Array:
+        return np.flatnonzero((self.target > 0) & (self.sizes.min(axis=1) == 0))
+
+
+def _cells(fitted: Fitted, cuts: Array, part: Partition) -> Array:
+    # A score that equals a cut, to rounding, belongs above it.
+    classes = np.searchsorted(cuts * (1 - 1e-11), fitted.shares(part)[1], side="right")
+    return np.asarray(2 * classes + fitted.observed(part).astype(int))
+
+
+def _classes(fit: ModelFit, focal: int | None, n: int) -> _Classes:
+    fitted = fit.fitted
+
+    def target_scores(part: Partition) -> list[Array]:
+        return [fitted.shares(part)[1][fitted.observed(part) == focal if focal is not None else slice(None)]]
+
+    def cut_at(cuts: Array) -> _Classes:
+        counts = fit.cohort.total(
+            lambda part: np.bincount(_cells(fitted, cuts, part), minlength=2 * len(cuts) + 2)
+        )
+        sizes = counts.reshape(-1, 2)
+        return _Classes(cuts, sizes, sizes.sum(axis=1) if focal is None else sizes[:, focal])
+
+    ends = quantiles(fit.cohort, target_scores, np.arange(n) / n)[0]
+    # A score so common that it spans a whole class gets a class of its own, if the rest have both arms.
+    tied = ends[1:][np.diff(ends) <= 1e-11 * ends[1:]]
+    classes = cut_at(np.unique([*ends[1:], *tied * (1 + 1e-10)]))
+    return cut_at(ends[1:]) if classes.lacking.size and 0 < len(tied) < n - 1 else classes
 
 
 @public
-def trim(model: Model, scores: tuple[float, float] = (0.1, 0.9)) -> Model:
+def trim(model: Model, scores: Sequence[float] = (0.1, 0.9)) -> Model:
     """Leave out people with extreme scores, and refit the model to the rest.
 
     Those left out weigh 0, so the estimate describes a narrower population. Standard errors take
@@ -116,20 +156,20 @@ def trim(model: Model, scores: tuple[float, float] = (0.1, 0.9)) -> Model:
     >>> cp.trim(model, (0.2, 0.8)).n_rows < model.n_rows
     True
     """
-    need_response(model)
-    model.need_binary("Trimming")
-    need_one_decision(model, "Trimming")
-    (low, high), fitted = check_range("scores", scores), model.fitted
+    fit = observed_fit(model)
+    fit.need_binary("Trimming")
+    need_one_decision(fit, "Trimming")
+    (low, high), fitted = check_range("scores", scores), fit.fitted
 
     def extreme(part: Partition) -> Array:
         score = fitted.shares(part)[1]
-        return part.spread(fitted.sample.rows(part), (score < low) | (score > high))
+        return Status.TRIMMED.where(fitted.sample.marks(part, (score < low) | (score > high)))
 
     sample = replace(fitted.sample, exclusions=(*fitted.sample.exclusions, extreme))
-    census = take_census(model.cohort, sample, [])
-    check_response(model.cohort, sample, census, fitted.response, False)
+    census = take_census(fit.cohort, sample, [])
+    check_response(fit.cohort, sample, census, fitted.response, False)
     note = (
-        f"Trimmed: {count(model.n_rows - census.people, 'person', 'people')} with scores outside {low:g} "
+        f"Trimmed: {count(fit.n_rows - census.people, 'person', 'people')} with scores outside {low:g} "
         f"to {high:g} weigh 0."
     )
-    return replace(refit(model, fitted.design.formula, sample=sample), remarks=(*model.remarks, note))
+    return Model(replace(refit(fit, fitted.design.formula, sample=sample), remarks=(*fit.remarks, note)))

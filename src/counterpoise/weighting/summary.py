@@ -23,18 +23,19 @@ from counterpoise.weighting.recipes import Truncated, Weighing
 _QUANTILES = {"min": 0, "p01": 0.01, "p25": 0.25, "median": 0.5, "p75": 0.75, "p99": 0.99, "max": 1}
 
 
-def by_time_and_arm(
-    cohort: Cohort, weighing: Weighing, treatment: Fitted | None, truncations: Sequence[Truncated]
-) -> pl.DataFrame:
+def by_time_and_arm(cohort: Cohort, weighing: Weighing, truncations: Sequence[Truncated]) -> pl.DataFrame:
     """The positive weights' size and spread."""
-    arms = (treatment.response.arms if treatment else ()) or ("all",)
+    ledger = weighing.ledger
+    arms = (ledger.decisions[0].response.arms if ledger.decisions else ()) or ("all",)
 
     def split(part: Partition, values: Array) -> list[Array]:
         arm = np.zeros(len(part))
-        if treatment and len(arms) > 1:
-            arm = treatment.response.everywhere(treatment.sample.scope(part))
+        if len(arms) > 1:
+            arm = ledger.treatment(part)
             if np.isnan(arm).any():  # a treatment that is recorded only where it is decided
-                arm = np.nan_to_num(np.where(np.isnan(arm), arm[part.baseline_rows], arm))
+                arm = np.nan_to_num(
+                    np.where(np.isnan(arm), ledger.arms(part) if ledger.one_decision else 0, arm)
+                )
         arm = np.where(weighing.values(part) > 0, arm, -1)
         spans = map(slice, part.rows.bounds[:-1], part.rows.bounds[1:])
         return [values[span].compress(arm[span] == a) for span in spans for a in range(len(arms))]

@@ -10,19 +10,22 @@ import numpy as np
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles as exact_quantiles
-from counterpoise.entry import check_number, expect, public
+from counterpoise.entry import check_number, public, recorded
 from counterpoise.errors import OptionError, count
+from counterpoise.notes import Note
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import (
     Truncated,
 )
-from counterpoise.weighting.weights import Weights
+from counterpoise.weighting.weights import Weights, scheme_of
 
 
+@recorded
 @public
 def truncate(weights: Weights, quantiles: Sequence[float] = (0.01, 0.99)) -> Weights:
     """Pull the most extreme positive weights in to two quantiles, taken over all times.
 
+    For the ATT and ATC, only the weighted arms count and are clipped: the target arm keeps its weights.
     Sampling weights are applied afterwards. The table gives the share clipped at each time.
 
     Parameters
@@ -41,29 +44,30 @@ def truncate(weights: Weights, quantiles: Sequence[float] = (0.01, 0.99)) -> Wei
     >>> bool(cp.truncate(weights, (0.05, 0.95)).values.max() < weights.values.max())
     True
     """
-    expect(weights, Weights, "weights from cp.weigh")
-    shares = check_range("quantiles", quantiles)
-    inner = weights.weighing
-    analysed = weights.analysed
+    scheme = scheme_of(weights)
+    shares, weighing, focal = check_range("quantiles", quantiles), scheme.weighing, scheme.protocol.focal
+
+    def among(part: Partition) -> Array:
+        return (
+            np.ones(len(part), dtype=bool)
+            if focal is None
+            else np.asarray(weighing.ledger.arms(part) != focal)
+        )
 
     def counted(part: Partition) -> Array:
-        return np.asarray(analysed.values(part) > 0)
+        return np.asarray((weighing.values(part) > 0) & among(part))
 
     low, high = exact_quantiles(
-        weights.cohort, lambda part: [np.exp(inner.recipe.log(part)[counted(part)])], shares
+        scheme.cohort, lambda part: [np.exp(weighing.recipe.log(part)[counted(part)])], shares
     )[0]
-    recipe = Truncated(inner.recipe, low, high)
-    n = weights.cohort.total(lambda part: int((recipe.clipped(part) & counted(part)).sum()))
-    note = (
+    recipe = Truncated(scheme.recipe, low, high, among)
+    n = scheme.cohort.total(lambda part: int((recipe.clipped(part) & counted(part)).sum()))
+    text = (
         f"Truncated at quantiles {shares[0]:g} and {shares[1]:g} ({low:.4g} and {high:.4g}), which clipped "
         f"{count(n, 'row')}."
     )
-    return replace(
-        weights,
-        weighing=replace(inner, recipe=recipe),
-        truncations=(*weights.truncations, recipe),
-        remarks=(*weights.remarks, note),
-    )
+    remarks = (*scheme.remarks, Note(text, "weights"))
+    return Weights(replace(scheme, recipe=recipe, truncations=(*scheme.truncations, recipe), remarks=remarks))
 
 
 def check_range(option: str, pair: Any) -> tuple[float, float]:

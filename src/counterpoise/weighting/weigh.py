@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.entry import expect, public
-from counterpoise.errors import DataError, DesignError, OptionError, check_choice, code, count
-from counterpoise.formula.expression import quote
-from counterpoise.formula.terms import parse_formula
-from counterpoise.models.fit import refit
-from counterpoise.models.model import Model
+from counterpoise.entry import expect, public, recorded
+from counterpoise.errors import EXAMPLE, DataError, DesignError, OptionError, code, count
+from counterpoise.formula.expression import Node, all_of, quote
+from counterpoise.formula.sample import Sample
+from counterpoise.formula.terms import Formula, parse_formula
+from counterpoise.models.enrolment import joined
+from counterpoise.models.fit import refit, restricted
+from counterpoise.models.model import Model, fit_of, observed_fit
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.notes import Note
+from counterpoise.protocol.ledger import LOSS_AFTER, LOSS_BEFORE, TREATMENT
+from counterpoise.protocol.protocol import Estimand, Source, focal_arm, need_one_decision
 from counterpoise.result import Array
 from counterpoise.weighting.balancing import BALANCING, balancing_factors
 from counterpoise.weighting.factors import Factor, Staying, Tilted
-from counterpoise.weighting.recipes import (
-    LOSS_AFTER,
-    LOSS_BEFORE,
-    TREATMENT,
-    Cumulative,
-    Recipe,
-    Weighing,
-)
-from counterpoise.weighting.weights import Source, Weights
+from counterpoise.weighting.recipes import Cumulative
+from counterpoise.weighting.weights import Weights, weights_from
 
-ESTIMANDS = ("ATE", "ATT", "ATC", "ATO", "ATM")
+When = Literal["before_outcome", "after_outcome"]
 
 
+@recorded
 @public
 def weigh(
-    model: Model, *, estimand: str = "ATE", stabilize: bool | str | Model = True, method: str = "ipw"
+    model: Model,
+    *,
+    estimand: Estimand = "ATE",
+    stabilize: bool | str | Model = True,
+    method: Literal["ipw", "entropy", "cbps", "ipt"] = "ipw",
 ) -> Weights:
     """Turn a treatment model into weights.
 
@@ -58,53 +64,58 @@ def weigh(
     >>> round(float(cp.weigh(model).values.mean()), 1)
     1.0
     """
-    need_response(model)
-    check_choice("estimand", estimand, ESTIMANDS)
-    check_choice("method", method, ("ipw", *BALANCING))
-    if model.fitted.response.node.op == "dropout":
-        raise OptionError("This is a model of dropout. Use cp.weigh_censoring.")
+    fit = observed_fit(model)
+    fitted, response = fit.fitted, fit.fitted.response
+    if response.is_loss:
+        raise OptionError(
+            f"This is a model of `{response.node.text}`, which is a loss. Use cp.weigh_censoring."
+        )
     if estimand != "ATE" or method != "ipw":
-        need_one_decision(model, f'estimand="{estimand}"' if method == "ipw" else f'method="{method}"')
+        need_one_decision(fit, f'estimand="{estimand}"' if method == "ipw" else f'method="{method}"')
         if estimand != "ATE" and not isinstance(stabilize, bool):
             raise OptionError(f"Only the ATE is stabilised. Leave stabilize= out for the {estimand}.")
-    if model.family == "gaussian" and stabilize is False:
+    if fit.family == "gaussian" and stabilize is False:
         raise OptionError("Unstabilised weights for a dose have infinite variance. Leave stabilize= out.")
-    fitted, focal = model.fitted, focal_arm(model, estimand)
-    factors: list[Factor] = [
-        Factor(fitted) if estimand == "ATE" else Tilted(fitted, estimand=estimand, focal=focal or 0)
-    ]
+    focal = focal_arm(fit, estimand)
+    factors = [Factor(fitted) if estimand == "ATE" else Tilted(fitted, estimand=estimand, focal=focal or 0)]
     if method != "ipw":
-        factors = balancing_factors(model, method, estimand, focal)
-    history = "" if model.absorbing else f" + {'C(lag({}))' if model.family == 'multinomial' else 'lag({})'}"
-    default = (
-        "1"
-        if model.one_decision
-        else f"C({quote(model.cohort.time or '')})" + history.format(fitted.response.node.source)
+        factors = balancing_factors(fit, method, estimand, focal)
+    source = Source(
+        fit,
+        TREATMENT,
+        numerator=_numerator(fit, stabilize if estimand == "ATE" else False, _usual_numerator(fit)),
+        own_numerator=not isinstance(stabilize, bool),
+        method="score" if method == "ipw" else "balancing",
     )
-    numerator = _numerator(model, estimand == "ATE" and stabilize, default)
-    name = (
-        f"{BALANCING.get(method, 'Inverse probability')} weights for `{fitted.response.node.text}` "
-        f"({estimand})"
-    )
-    source = Source(model, TREATMENT, numerator, not isinstance(stabilize, bool), by_score=method == "ipw")
-    return replace(_cumulative(source, factors, name), estimand=estimand)
+    name = f"{BALANCING.get(method, 'Inverse probability')} weights for `{response.node.text}` ({estimand})"
+    return _cumulative(source, factors, name, estimand)
 
 
+def _usual_numerator(fit: ModelFit) -> str:
+    if fit.one_decision:
+        return "1"
+    time, lag = f"C({quote(fit.cohort.time or '')})", f"lag({fit.fitted.response.node.source})"
+    if fit.absorbing:
+        return time
+    return f"{time} + C({lag})" if fit.family == "multinomial" else f"{time} + {lag}"
+
+
+@recorded
 @public
 def weigh_censoring(
-    model: Model, *, stabilize: bool | str | Model = True, when: str | None = None
+    model: Model, *, stabilize: bool | str | Model = True, when: When | None = None
 ) -> Weights:
     """Turn a model of loss to follow-up into weights.
 
     Parameters
     ----------
     model : Model
-        Its response is 1 on the row where the person is lost, or is ``dropout()``.
+        Its response is 1 on the row where the person is lost, or is ``dropout()`` or ``missing(y)``.
     stabilize : bool, str or Model
         The numerator. ``True`` means ``~ C(time)``, or ``~ 1`` without times.
     when : {"before_outcome", "after_outcome"}, optional
         Whether the loss comes before that row's outcome, so that the row weighs 0, or after it.
-        Unstated means before; ``dropout()`` is always after.
+        Unstated means before. ``dropout()`` is always after, and ``missing(y)`` always before.
 
     Returns
     -------
@@ -119,127 +130,119 @@ def weigh_censoring(
     >>> bool((cp.weigh_censoring(loss).values[visits["lost"] == 1] == 0).all())
     True
     """
-    need_response(model)
-    model.need_binary("weigh_censoring")
-    if when is not None:
-        check_choice("when", when, ("before_outcome", "after_outcome"))
-    node, time, remarks = model.fitted.response.node, model.cohort.time, []
-    if node.op == "dropout" and when == "before_outcome":
-        raise OptionError(
-            "dropout() marks the last row seen, so the loss comes after its outcome. Leave when= out."
-        )
-    after = node.op == "dropout" or when == "after_outcome"
-    if after and len(model.cohort.times) < 2:
-        raise OptionError('With one time, nothing follows the outcome. Use when="before_outcome".')
-    if after and model.census.by_time[-1] and model.fitted.given is None:
-        remarks.append(
-            "Nobody can be lost after the last time, so the model was refitted without its "
-            f"{count(model.census.by_time[-1], 'row')}."
-        )
-        sample = model.fitted.sample.within(lambda part: part.rows.time < len(part.times) - 1)
-        model = refit(model, model.fitted.design.formula, sample=sample)
-    _refuse_rows_after_loss(model)
-    numerator = _numerator(model, stabilize, f"C({quote(time)})" if time else "1")
-    source = Source(
-        model,
-        LOSS_AFTER if after else LOSS_BEFORE,
-        numerator,
-        not isinstance(stabilize, bool),
-        after or when is not None,
-        True,
+    source = loss_source(observed_fit(model), when)
+    fit, remarks = source.model, []
+    if source.stage == LOSS_AFTER and fit.fitted.given is None:
+        fit = restricted(fit, lambda part: ~part.planned_ends)
+        if left_out := source.model.n_rows - fit.n_rows:
+            remarks.append(
+                "Nobody can be lost after their planned end, so the model was refitted without "
+                f"{count(left_out, 'such row')}."
+            )
+    usual = f"C({quote(fit.cohort.time)})" if fit.cohort.time else "1"
+    numerator = _numerator(fit, stabilize, usual, _rows_of_numerator(fit, source.stage))
+    source = source._replace(model=fit, numerator=numerator, own_numerator=not isinstance(stabilize, bool))
+    return _cumulative(
+        source, [Staying(fit.fitted)], f"Censoring weights for `{source.response.text}`", remarks=remarks
     )
-    weights = _cumulative(source, [Staying(model.fitted)], f"Censoring weights for `{node.text}`")
-    return replace(weights, remarks=(*weights.remarks, *remarks))
 
 
-def _refuse_rows_after_loss(model: Model) -> None:
-    fitted = model.fitted
-
-    def after_loss(part: Partition) -> Array:
-        lost = part.spread(fitted.sample.rows(part), fitted.observed(part))
-        return np.asarray((part.cum(lost) > lost) & fitted.sample.uses(part))
-
-    n, example = model.cohort.find(after_loss)
+def loss_source(fit: ModelFit, when: When | None) -> Source:
+    """A model of loss, with its place in the row."""
+    fit.need_binary("A censoring model")
+    fitted, node = fit.fitted, fit.fitted.response.node
+    implied: dict[str, When] = {"dropout": "after_outcome", "missing": "before_outcome"}
+    if when not in (None, implied.get(node.op, when)):
+        raise OptionError(f'With {node.op}(), the loss is always "{implied[node.op]}". Leave when= out.')
+    when = when or implied.get(node.op)
+    if when == "after_outcome" and len(fit.cohort.times) < 2:
+        raise OptionError('With one time, nothing follows the outcome. Use when="before_outcome".')
+    n, example = fit.cohort.find(
+        lambda part: (part.cum(lost := fitted.happens(part)) > lost) & fitted.sample.uses(part)
+    )
     if n:
-        name = fitted.response.node.source
         raise DesignError(
-            f"{count(n, 'row')} after a person was lost, for example {example}, inform the model of "
-            f"`{name}`. "
-            f'Remove them, or fit it with at_risk="lag(cum({name})) == 0".'
+            f"{count(n, 'row')} after a person was lost{EXAMPLE}, inform the model of `{node.source}`. "
+            f'Remove them, or fit it with at_risk="lag(cum({node.source})) == 0". For an outcome that is '
+            "due at only one time, name that time in at_risk=.",
+            example,
         )
+    return Source(fit, LOSS_AFTER if when == "after_outcome" else LOSS_BEFORE, timing_stated=when is not None)
 
 
-def _numerator(model: Model, stabilize: bool | str | Model, default: str) -> Model | None:
+def _rows_of_numerator(fit: ModelFit, stage: int) -> Sample:
+    """Where a numerator of loss applies. A covariate that decided that would not be adjusted for."""
+    sample, time = fit.fitted.sample, fit.cohort.time
+    conditions = sample.condition.conjuncts if sample.condition else []
+    scheduled = [own for own in conditions if set(own.columns) <= {time, *fit.fitted.response.node.columns}]
+    if len(scheduled) == len(conditions):
+        return sample
+
+    def could_count(part: Partition) -> Array:
+        """A factor for a loss after someone's last row would multiply no weight."""
+        rows = sample.uses(part) | ~part.is_last() if stage == LOSS_AFTER else np.ones(len(part), dtype=bool)
+        return np.asarray(rows & (part.lag(part.cum(fit.fitted.happens(part))) == 0))
+
+    cuts = (sample.status,) if sample.can_cut else ()
+    return Sample(
+        sample.context, all_of(scheduled), exclusions=cuts, restrictions=(*sample.restrictions, could_count)
+    )
+
+
+def _numerator(
+    fit: ModelFit, stabilize: bool | str | Model, usual: str, rows: Sample | None = None
+) -> ModelFit | None:
+    """The numerator, fitted to the denominator's rows at risk unless other `rows` are given."""
+    expect(stabilize, (bool, str, Model), "True, False, a formula or a model for stabilize=")
+    if stabilize is False:
+        return None
+    own, method = fit.fitted, "ml"
+    rows = rows or own.sample
     if isinstance(stabilize, Model):
-        own, other = model.fitted, stabilize.fitted
-        cohort = model.cohort.joined(stabilize.cohort)
+        given = fit_of(stabilize)
+        fit, other = replace(fit, cohort=joined(fit.cohort, given.cohort)), given.fitted
         same = own.response.node == other.response.node and own.response.arms == other.response.arms
-        if same and other.given is None and (stabilize.census.by_time != model.census.by_time).any():
-            # The numerator uses the denominator's rows at risk.
-            return refit(replace(model, cohort=cohort), other.design.formula, other.method)
-        if not same or cohort.total(
-            lambda part: int((own.sample.uses(part) != other.sample.uses(part)).sum())
-        ):
+        if same and not fit.cohort.find(lambda part: rows.uses(part) != other.sample.uses(part))[0]:
+            return replace(given, cohort=fit.cohort)
+        if not same or other.given is not None:
             raise OptionError(
                 "The numerator must model the same response on the same rows. Give its formula instead."
             )
-        return replace(stabilize, cohort=cohort)
-    expect(stabilize, (bool, str), "True, False, a formula or a model for stabilize=")
-    if stabilize is False:
-        return None
-    text, response = default if stabilize is True else str(stabilize), model.fitted.response.node
+        formula, method = other.design.formula, other.method
+    else:
+        formula = _numerator_formula(usual if stabilize is True else stabilize, own.response.node)
+    if own.given is not None and fit.census.people < 2:
+        raise DataError(
+            "One person is too few to fit a numerator. Pass stabilize=False, or a model from "
+            "from_coefficients."
+        )
+    if rows is own.sample:
+        return refit(fit, formula, method)
+    widened = replace(own, response=replace(own.response, only_on=own.sample))
+    return refit(replace(fit, fitted=widened), formula, method, rows)
+
+
+def _numerator_formula(text: str, response: Node) -> Formula:
     stated = "~" in text and not text.lstrip().startswith("~")
     formula = parse_formula(
         text if stated else f"{response.source} ~ {text.strip().removeprefix('~').strip()}"
     )
     if formula.response != response:
         raise OptionError(f"The numerator must model `{response.text}`. Write it as `~ terms`.")
-    if model.fitted.given is not None and model.census.people < 2:
-        raise DataError(
-            "One person is too few to fit a numerator. Pass stabilize=False, or a model from "
-            "from_coefficients."
-        )
-    return refit(model, formula, "ml")
+    return formula
 
 
-def _cumulative(source: Source, factors: list[Factor], name: str) -> Weights:
-    numerator = source.numerator
-    recipe = Cumulative((*factors, *([Factor(numerator.fitted, 1)] if numerator else [])), source.stage)
-    learned = source.model.fitted.learners and source.by_score
-    weights = from_recipe(source, recipe, name, "a learner's scores" if learned else None)
-    return replace(weights, remarks=(f"Stabilised by {code(numerator.formula)}.",) if numerator else ())
-
-
-def from_recipe(source: Source, recipe: Recipe, name: str, unstackable: str | None) -> Weights:
-    """Weights from one model."""
-    model = source.model
-    weighing = Weighing(recipe, model.fitted.sample, model.sampling)
-    return Weights(
-        (source.numerator or model).cohort, weighing, (source,), name, unstackable=unstackable
-    ).checked()
-
-
-def need_response(model: Model) -> None:
-    """Refuse anything but a model whose data holds its response."""
-    expect(model, Model, "a model from cp.fit")
-    model.cohort.require(model.fitted.response.node.columns)
-
-
-def need_one_decision(model: Model, what: str) -> None:
-    """Refuse what is defined only for one decision between arms."""
-    if not model.one_decision:
-        raise OptionError(
-            f'{what} is for one decision per person. For a treatment chosen once, fit with at_risk="first()".'
-        )
-    if model.family == "gaussian":
-        raise OptionError(f"{what} needs arms, and a dose has none. Use cp.weigh with its defaults.")
-
-
-def focal_arm(model: Model, estimand: str) -> int | None:
-    """The arm that is the target population, if one is."""
-    if estimand == "ATC":
-        model.need_binary('estimand="ATC"')
-        return 0
-    if estimand == "ATT" and model.fitted.response.focal is None:
-        raise OptionError("The ATT needs to know which arm is the treated one. Pass treated= to cp.fit.")
-    return model.fitted.response.focal if estimand == "ATT" else None
+def _cumulative(
+    source: Source, factors: list[Factor], name: str, estimand: str = "ATE", remarks: Sequence[str] = ()
+) -> Weights:
+    if source.numerator:
+        factors = [*factors, Factor(source.numerator.fitted, 1)]
+        remarks = [Note(f"Stabilised by {code(source.numerator.formula)}.", "numerator"), *remarks]
+    return weights_from(
+        source,
+        Cumulative(tuple(factors), source.stage),
+        name,
+        estimand=estimand,
+        remarks=tuple(remarks),
+        unstackable="a learner's scores" if source.fitted.learners and source.by_score else None,
+    )

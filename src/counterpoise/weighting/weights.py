@@ -1,122 +1,90 @@
-"""Weights, as users see them."""
+"""Weights, as users see them, and their product."""
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from counterpoise.data.cohort import Cohort
-from counterpoise.data.partition import Partition
-from counterpoise.entry import public
-from counterpoise.errors import DataError, DesignError, OptionError, count, warn
-from counterpoise.models.fitted import Fitted
-from counterpoise.models.model import Model
+from counterpoise.engine.problem import RowValues
+from counterpoise.entry import expect, public, recorded, remake
+from counterpoise.errors import OptionError, count, warn
+from counterpoise.models.enrolment import joined
+from counterpoise.models.fit import restricted
+from counterpoise.models.model import Model, fit_of
+from counterpoise.notes import Note, caution
+from counterpoise.protocol.combining import check_pair
+from counterpoise.protocol.protocol import Protocol, Source
 from counterpoise.result import Array, Result, Table
 from counterpoise.weighting import summary
 from counterpoise.weighting.export import write_weights
-from counterpoise.weighting.recipes import LOSS_AFTER, TREATMENT, Fixed, Product, Truncated, Weighing
-
-
-class Source(NamedTuple):
-    """A model behind some weights, and how it was used."""
-
-    model: Model
-    stage: int
-    numerator: Model | None = None
-    own_numerator: bool = False  # written by the user
-    timing_stated: bool = True
-    by_score: bool = False  # whether the weights are inverse probabilities from this very model
-
-
-class MatchedSets(NamedTuple):
-    """For each member of each matched set: their row, the set, and the share of their weight it gives."""
-
-    rows: Array
-    sets: Array
-    shares: Array
+from counterpoise.weighting.recipes import Product, Recipe
+from counterpoise.weighting.scheme import Scheme
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weights(Result):
-    """A weight for every row. `.table` summarises them by time and arm. Combine weights with `*`.
+    """A weight for every row. `.table` summarises them by time and arm. Combine weights with `*`."""
 
-    Attributes
-    ----------
-    values : numpy.ndarray
-        In the caller's row order, sampling weights included.
-    ess : float
-        Kish's effective sample size over all rows, apart from people who never face the one decision.
-    estimand : str
-    """
+    _scheme: Scheme
+    _operands: tuple[Weights, ...] = ()  # of a product
+    _as_loss: Callable[[], Weights] | None = None  # for weights made elsewhere, read as those of a loss
 
-    cohort: Cohort
-    weighing: Weighing
-    sources: tuple[Source, ...]
-    method: str
-    estimand: str = "ATE"
-    remarks: tuple[str, ...] = ()
-    unstackable: str | None = None  # what makes the stacked variance meaningless, if anything does
-    matched: MatchedSets | None = None
-    truncations: tuple[Truncated, ...] = ()
+    @cached_property
+    def values(self) -> Array:
+        """In the caller's row order, sampling weights included. A row that is not analysed has 0."""
+        values = self._scheme.cohort.gather(self._scheme.weighing.values)
+        values.flags.writeable = False
+        return values
 
     @property
-    def treatment(self) -> Source | None:
-        """The treatment model, if these are not censoring weights alone."""
-        return next((source for source in self.sources if source.stage == TREATMENT), None)
+    def ess(self) -> float:
+        """Kish's effective sample size, over all rows."""
+        return self._scheme.ess
+
+    @property
+    def estimand(self) -> str:
+        """The target population, as `weigh` names it."""
+        return self._scheme.protocol.estimand
 
     @property
     def model(self) -> Model:
         """The treatment model, or else the first censoring model."""
-        return (self.treatment or self.sources[0]).model
-
-    @cached_property
-    def values(self) -> Array:
-        values = self.cohort.gather(self.weighing.values)
-        values.flags.writeable = False
-        return values
-
-    @cached_property
-    def analysed(self) -> Weighing:
-        """The weights, with 0 for people who never face the one decision and so are in no arm."""
-        weighing, sample = self.weighing, self.model.fitted.sample
-        if not (self.treatment and self.model.one_decision and sample.condition):
-            return weighing
-        return replace(weighing, recipe=Product((weighing.recipe, Fixed(sample.ever_uses, "at_risk"))))
-
-    @cached_property
-    def ess(self) -> float:
-        weighing = self.analysed
-        total, squares = self.cohort.total(lambda part: ((w := weighing.values(part)).sum(), w @ w))
-        return float(total**2 / squares)
+        return Model(self._scheme.model)
 
     @property
     def pairs(self) -> Table:
         """After matching: each matched set's id (`pair`), with its members' positions in the data (`row`)."""
-        if self.matched is None:
+        matched = self._scheme.matched
+        if matched is None:
             raise OptionError("These weights do not come from matching, so they have no pairs. Use cp.match.")
-        return Table("Matched sets", pl.DataFrame({"pair": self.matched.sets, "row": self.matched.rows}))
-
-    @cached_property
-    def _table(self) -> pl.DataFrame:
-        treatment = self.treatment.model.fitted if self.treatment else None
-        return summary.by_time_and_arm(self.cohort, self.analysed, treatment, self.truncations)
+        return Table("Matched sets", pl.DataFrame({"pair": matched.sets, "row": matched.rows}))
 
     @property
     def title(self) -> str:
-        return f"{self.method}\n{count(self.cohort.n_rows, 'row')}; effective sample size {self.ess:,.0f}"
+        return (
+            f"{self._scheme.method}\n{count(self._scheme.cohort.n_rows, 'row')}; effective sample size "
+            f"{self.ess:,.0f}"
+        )
 
     @property
     def notes(self) -> tuple[str, ...]:
-        idle = self.cohort.n_rows - self._table["n"].sum()
-        return (
-            *self.remarks,
-            *([f"The table leaves out {count(idle, 'row')} of weight 0, or in no arm."] if idle else []),
+        idle = self._scheme.cohort.n_rows - self._table["n"].sum()
+        left_out = (
+            [f"The table leaves out {count(idle, 'row')} of weight 0. cp.flow says why."] if idle else []
         )
+        return (*self._scheme.remarks, *left_out)
+
+    @property
+    def _table(self) -> pl.DataFrame:
+        return self._scheme.table
 
     @public
     def largest(self, n: int = 10) -> Table:
@@ -129,7 +97,10 @@ class Weights(Result):
         >>> weights.largest(3).table.columns
         ['row', 'a', 'l', 'probability', 'weight']
         """
-        return Table("The largest weights", summary.largest(self.cohort, self.weighing, self.model.fitted, n))
+        scheme = self._scheme
+        return Table(
+            "The largest weights", summary.largest(scheme.cohort, scheme.weighing, scheme.model.fitted, n)
+        )
 
     @public
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -144,110 +115,118 @@ class Weights(Result):
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     weights.save(f"{folder}/weights.parquet")
         """
-        write_weights(self.cohort, self.weighing, path)
+        write_weights(self._scheme.cohort, self._scheme.weighing, path)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the spread of the weights by time and arm."""
-        return summary.plot(self._table, self.cohort.times, ax)
+        return summary.plot(self._table, self._scheme.cohort.times, ax)
 
     def __mul__(self, other: Weights) -> Weights:
         if not isinstance(other, Weights):
             raise OptionError(
                 f"Weights multiply other weights, not a {type(other).__name__}. Use sampling_weights=."
             )
-        if self.treatment and other.treatment:
-            raise OptionError(
-                "Both weights are for a treatment. Multiply treatment weights by cp.weigh_censoring(...), "
-                "or model "
-                'two treatments as one with family="multinomial".'
-            )
-        first, second = (other, self) if other.treatment else (self, other)
-        samplings = {weights.weighing.sampling for weights in (self, other)} - {None}
-        if len(samplings) > 1:
-            raise OptionError("The models have different sampling weights. Give both the same column.")
-        cautions = [
-            f"The model of `{source.model.fitted.response.node.text}` was fitted without the sampling "
-            "weights, which biases the estimate if sampling depends on that. Give it sampling_weights= too."
-            for source in (*first.sources, *second.sources)
-            if samplings and source.model.sampling is None and source.model.fitted.given is None
-        ]
-        for caution in cautions:
-            warn(caution)
-        cohort = first.cohort.joined(second.cohort)
-        for a in first.sources:
-            for b in second.sources:
-                _check_causes(cohort, *sorted((a, b), key=lambda source: source.stage))
-        recipe = Product((first.weighing.recipe, second.weighing.recipe))
-        return replace(
-            first,
-            cohort=cohort,
-            weighing=Weighing(recipe, first.weighing.sample, next(iter(samplings), None)),
-            sources=first.sources + second.sources,
-            method=f"{first.method} × {second.method[0].lower()}{second.method[1:]}",
-            remarks=tuple(dict.fromkeys([*first.remarks, *second.remarks, *cautions])),
-            unstackable=first.unstackable or second.unstackable,
-            truncations=first.truncations + second.truncations,
-        ).checked()
-
-    def checked(self) -> Weights:
-        """These weights, if all are finite and some are positive."""
-        weighing = self.weighing
-        n, example = self.cohort.find(lambda part: ~(weighing.values(part) < 1e150))
-        if n and weighing.sampling and self.cohort.find(lambda part: ~np.isfinite(weighing.base(part)))[0]:
-            raise DataError(
-                f"`{weighing.sampling.text}` is missing on {count(n, 'row')}, for example {example}. Fill "
-                "it in."
-            )
-        if n:
-            raise DesignError(
-                f"The weight is infinite on {count(n, 'row')}, for example {example}: the model gives what "
-                "happened a probability of 0. Use a smoother model."
-            )
-        return self
+        return _product(*(self._operands or [self]), *(other._operands or [other]))
 
 
-def _check_causes(cohort: Cohort, earlier: Source, later: Source) -> None:
-    """Refuse a pair of models that would count one loss twice, or miss one."""
-    a, b = earlier.model.fitted, later.model.fitted
-    # dropout() must see a history that another model cut short as a loss.
-    if b.response.node.op == "dropout" and earlier.model.census.cut_rows and not a.sample.exclusions:
-        n, example = cohort.find(
-            lambda part: b.sample.kept(part) & ~a.sample.kept(part) & a.sample.kept(part)[part.baseline_rows]
+def scheme_of(weights: Weights) -> Scheme:
+    """What weights hold. Anything else is refused."""
+    expect(weights, Weights, "weights from cp.weigh (or cp.from_values, for weights made elsewhere)")
+    return weights._scheme
+
+
+def weights_from(
+    source: Source, recipe: Recipe, method: str, *, estimand: str = "ATE", **details: Any
+) -> Weights:
+    """Weights from one model. `details` are further fields of the scheme."""
+    protocol = Protocol((source.numerator or source.model).cohort, (source,), estimand)
+    return Weights(Scheme(protocol, recipe, method, **details).checked())
+
+
+def on_fewer_rows(weights: Weights, cohort: Cohort, keep: RowValues) -> Weights:
+    """The weights made again, with each model fitted only to those of its rows that pass a test."""
+    samples = [source.fitted.sample for source in scheme_of(weights).protocol.sources]
+    if not cohort.find(lambda part: np.any([own.uses(part) for own in samples], axis=0) & ~keep(part))[0]:
+        return weights
+
+    def narrowed(made_from: Any) -> Any:
+        if not isinstance(made_from, Model):
+            return made_from
+        return Model(restricted(replace(fit_of(made_from), cohort=cohort), keep))
+
+    return remake(weights, narrowed)
+
+
+@recorded
+def _product(*operands: Weights) -> Weights:
+    parts = sorted(_settle_given(operands), key=lambda own: not own._scheme.protocol.decisions)
+    cohort = reduce(joined, (own._scheme.cohort for own in parts))
+    treatments = [own._scheme.protocol for own in parts if own._scheme.protocol.decisions]
+    if len(treatments) > 1 and any(own.estimand != "ATE" or not own.main.by_score for own in treatments):
+        raise OptionError(
+            "Several models can share one treatment only with the default weights of cp.weigh. Use those."
         )
-        if n:
-            raise DesignError(
-                f"The model of `{a.response.node.text}` drops {count(n, 'row')}, for example {example}, "
-                "that the dropout() model still follows, so that loss would go unweighted. Give the "
-                "dropout model the same missing= and gaps=, and the incomplete variables."
+    if treatments:
+        # People outside the study, and rows before its time zero, must not inform a model of loss.
+        ledger = Protocol(cohort, tuple(source for own in treatments for source in own.decisions)).ledger
+        for i in range(len(parts) if ledger.takes_all else len(treatments), len(parts)):
+            parts[i] = on_fewer_rows(parts[i], cohort, ledger.enrolled)
+    schemes = [own._scheme for own in parts]
+    for first, second in itertools.combinations(schemes, 2):
+        for pair in itertools.product(first.protocol.sources, second.protocol.sources):
+            check_pair(cohort, *sorted(pair, key=lambda source: source.stage))
+    main, *others = schemes
+    protocol = replace(
+        main.protocol,
+        cohort=cohort,
+        sources=tuple(source for own in schemes for source in own.protocol.sources),
+        exclusions=tuple(test for own in schemes for test in own.protocol.exclusions),
+    )
+    scheme = replace(
+        main,
+        protocol=protocol,
+        recipe=Product(tuple(own.recipe for own in schemes)),
+        method=" × ".join(
+            dict.fromkeys(
+                [
+                    main.method,
+                    *(own.method[0].lower() + own.method[1:] for own in others if own.method != main.method),
+                ]
             )
-    if earlier.stage == TREATMENT:
-        return
-    if a.response.node == b.response.node:
-        raise DesignError(
-            f"Both weights are for `{a.response.node.text}`, which would count that loss twice. Use one."
+        ),
+        remarks=tuple(
+            dict.fromkeys([*(note for own in schemes for note in own.remarks), *_check_sampling(protocol)])
+        ),
+        unstackable=next(filter(None, (own.unstackable for own in schemes)), None),
+        truncations=tuple(bounds for own in schemes for bounds in own.truncations),
+    )
+    return Weights(scheme.checked(), operands)
+
+
+def _settle_given(operands: Sequence[Weights]) -> list[Weights]:
+    """Beside a modelled treatment, given weights for another response can only be those of a loss."""
+    modelled = {own._scheme.protocol.treatment for own in operands if own._as_loss is None} - {None}
+    return [
+        own._as_loss()
+        if own._as_loss and modelled and own._scheme.protocol.treatment not in modelled
+        else own
+        for own in operands
+    ]
+
+
+def _check_sampling(protocol: Protocol) -> list[Note]:
+    """Refuse two columns of sampling weights, and warn of a model that lacks the one."""
+    if len({source.model.sampling for source in protocol.sources} - {None}) > 1:
+        raise OptionError("The models have different sampling weights. Give both the same column.")
+    cautions = [
+        caution(
+            f"The model of `{source.response.text}` was fitted without the sampling weights, which biases "
+            "the estimate if sampling depends on that. Give it sampling_weights= too.",
+            "weights",
         )
-
-    def informs(lost: Fitted, model: Fitted) -> tuple[int, str]:
-        def rows(part: Partition) -> Array:
-            return np.asarray(
-                part.spread(lost.sample.rows(part), lost.observed(part) == 1) & model.sample.uses(part)
-            )
-
-        return cohort.find(rows)
-
-    def looks_at(model: Fitted, other: Fitted) -> bool:
-        condition = model.sample.condition
-        return bool(condition and condition.current_columns & other.response.node.current_columns)
-
-    n, example = informs(a, b)
-    if not n and looks_at(a, b) and looks_at(b, a) and not informs(b, a)[0]:
-        raise DesignError(
-            f"The models of `{a.response.node.text}` and `{b.response.node.text}` each leave out those lost "
-            "to the other, so together they misstate the chance of staying. Fit the first on all its rows."
-        )
-    if n and (earlier.stage < later.stage == LOSS_AFTER or informs(b, a)[0]):
-        raise DesignError(
-            f"{count(n, 'row')} lost to `{a.response.node.text}`, for example {example}, cannot also be "
-            f"lost to `{b.response.node.text}`, yet inform its model. Fit the later cause with "
-            f'at_risk="{a.response.node.source} == 0".'
-        )
+        for source in protocol.sources
+        if protocol.sampling and source.model.sampling is None and source.fitted.given is None
+    ]
+    for text in cautions:
+        warn(text)
+    return cautions

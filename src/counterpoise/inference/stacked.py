@@ -98,7 +98,7 @@ class _Accumulator:
         )
         self.in_slopes, self.in_spread = (
             np.zeros((len(part.times), size, self.space.k, self.space.q)),
-            np.zeros(size),
+            np.zeros((size, len(factor.fitted.spreads.sizes) if factor.fitted.spreads else 0)),
         )
         self.blocks: dict[int, list[Block]] = {}
         for block in self.matrix.blocks:
@@ -110,7 +110,9 @@ class _Accumulator:
             for k, slope in enumerate(self.slope[:, block.rows]):
                 self.in_slopes[time, :, k] += block.project(own, slope)
             if self.spread:
-                self.in_spread += own @ self.spread[0][block.rows]
+                groups, slope = self.spread.groups[block.rows], self.spread.slope[block.rows]
+                for group in np.unique(groups):
+                    self.in_spread[:, group] += own @ (slope * (groups == group))
 
 
 def _influence(
@@ -123,11 +125,11 @@ def _influence(
         solution = dependence.factor.fitted.solution
         assert solution is not None
         matrix, slopes = solution.problem.design.matrix(part), solution.problem.space.expand(directions)
-        residuals = solution.residuals(part)
+        residuals, spread = solution.residuals(part), dependence.factor.spread_terms(part)
         for block in matrix.blocks:
             people = matrix.rows.people(block.rows)
             for k, residual in enumerate(residuals[:, block.rows]):
                 totals[:, people] += block.combine(slopes[block.time, :, k], residual)
-        if spread := dependence.factor.spread_terms(part):
-            totals += np.outer(in_spread, part.sum_by_person(matrix.rows, spread[1]))
+            if spread:
+                totals[:, people] += in_spread[:, spread.groups[block.rows]] * spread.influence[block.rows]
     return totals

@@ -1,0 +1,71 @@
+"""The options that say how uncertainty is measured."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from counterpoise.entry import check_number
+from counterpoise.errors import OptionError
+from counterpoise.inference.units import check_cluster
+from counterpoise.notes import Note
+from counterpoise.weighting.scheme import Scheme
+
+Variance = Literal["stacked", "robust", "bootstrap"]
+
+
+class Options(NamedTuple):
+    """The variance options, as the user gave them."""
+
+    variance: Variance = "stacked"
+    cluster: str | None = None
+    replicates: int | None = None
+    seed: int | None = None
+
+
+class Plan(NamedTuple):
+    """What will be used."""
+
+    kind: str
+    cluster: str | None
+    by_set: bool
+    replicates: int
+    seed: int
+    description: str
+    cautions: list[Note]
+
+
+def make_plan(scheme: Scheme, options: Options) -> Plan:
+    """Check the options against the weights."""
+    variance, cluster, replicates, seed = options
+    if variance != "bootstrap" and (replicates is not None or seed is not None):
+        raise OptionError('replicates= and seed= apply only to variance="bootstrap". Leave them out.')
+    replicates, seed = 500 if replicates is None else replicates, seed or 0
+    check_number("replicates", replicates, 10, 1e6, whole=True)
+    check_number("seed", seed, 0, 2**62, whole=True)
+    unit, by_set, cautions = "person", False, list[Note]()
+    if cluster is not None:
+        unit, cautions = f"`{cluster}`", check_cluster(scheme, cluster)
+    elif scheme.matched is not None:
+        reused = bool((scheme.matched.shares != 1).any())
+        by_set = variance == "stacked" or not reused
+        if by_set:
+            unit = "matched set and person" if reused else "matched set"
+    kind = "robust" if variance == "stacked" and scheme.unstackable else variance
+    description = {
+        "stacked": (
+            "Standard errors are stacked: they allow for fitting the weight models, and are clustered by "
+            f"{unit}."
+        ),
+        "robust": (
+            f"Standard errors are robust: they treat the weights as known, and are clustered by {unit}."
+        ),
+        "bootstrap": (
+            f"Standard errors are from {replicates:,} bootstrap resamples by {unit} (seed {seed}), "
+            "refitting every model."
+        ),
+    }[kind]
+    if kind != variance:
+        description += f" The stacked variance has no meaning for {scheme.unstackable}."
+    if kind == "robust" and any(source.fitted.learners for source in scheme.protocol.sources):
+        description += " They cover neither the learner's own variability nor its bias."
+    return Plan(kind, cluster, by_set, replicates, seed, description, cautions)

@@ -1,0 +1,81 @@
+"""The independent units of a variance: people, clusters of them, or matched sets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from scipy.special import pdtr
+
+from counterpoise.data.partition import Partition
+from counterpoise.data.stores import hash_ids, mix
+from counterpoise.errors import EXAMPLE, DataError, OptionError, count
+from counterpoise.notes import Note, caution
+from counterpoise.reading.values import as_numbers
+from counterpoise.result import Array
+from counterpoise.weighting.scheme import Scheme
+
+_FEW_CLUSTERS = 30
+_POISSON_STEPS = (pdtr(np.arange(16), 1) * 2.0**53).astype(np.uint64)
+
+
+@dataclass(frozen=True, eq=False)
+class PoissonResample:
+    """The Poisson bootstrap: each unit counts a number of times that its key and the seed alone decide."""
+
+    cluster: str | None
+    seed: int
+    number: int
+
+    def __call__(self, part: Partition) -> Array:
+        def counts() -> Array:
+            keys = part.remember(part, ("keys", self.cluster), lambda: mix(cluster_keys(self.cluster, part)))
+            salt = mix(mix(np.array([self.seed])) + np.uint64(self.number))
+            return np.searchsorted(_POISSON_STEPS, mix(keys + salt) >> np.uint64(11)).astype(float)[
+                part.rows.person
+            ]
+
+        return part.remember(self, "counts", counts)
+
+
+def cluster_keys(cluster: str | None, part: Partition) -> Array:
+    if cluster is None:
+        return hash_ids(part.layout.ids)
+    values = part.fetch(cluster)[part.first_rows]
+    return hash_ids(pl.Series(values))
+
+
+def check_cluster(scheme: Scheme, name: str) -> list[Note]:
+    """Refuse a column that cannot group people, and warn if it makes few groups."""
+    cohort, matched, weighing = scheme.cohort, scheme.matched, scheme.weighing
+    if name == cohort.time:
+        raise OptionError(
+            "A cluster must hold whole people, and the time does not. Name a column such as the hospital."
+        )
+    cohort.require([name])
+
+    def unusable(part: Partition) -> Array:
+        values = as_numbers(part.column(name))
+        return np.asarray(~(values == values[part.baseline_rows]))
+
+    def some_keys(part: Partition) -> set[int]:
+        counted = part.sum_by_person(part.rows, weighing.values(part)) > 0
+        return set(np.unique(cluster_keys(name, part)[counted])[:_FEW_CLUSTERS].tolist())
+
+    n, example = cohort.find(unusable)
+    if n:
+        raise DataError(
+            f"`{name}` is missing, or differs from the person's first row, on {count(n, 'row')}{EXAMPLE}. "
+            "Give each person one cluster.",
+            example,
+        )
+    if matched is not None:
+        keys = cohort.gather(lambda part: cluster_keys(name, part)[part.rows.person])[matched.rows]
+        if ((keys[1:] != keys[:-1]) & (matched.sets[1:] == matched.sets[:-1])).any():
+            raise OptionError(f'Some matched sets span two values of `{name}`. Match with exact="{name}".')
+    n = len(cohort.total(some_keys))
+    if n < 2:
+        raise DataError(f"`{name}` has one value, and a variance needs several clusters. Leave cluster= out.")
+    text = f"`{name}` has only {n} clusters, so the standard errors are likely to be too small."
+    return [caution(text, "variance")] if n < _FEW_CLUSTERS else []

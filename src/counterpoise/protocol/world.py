@@ -1,0 +1,89 @@
+"""The hypothetical rows on which everyone follows a strategy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from counterpoise.data.partition import Partition, made_up
+from counterpoise.errors import DesignError
+from counterpoise.formula.design import Design
+from counterpoise.formula.evaluate import Scope
+from counterpoise.formula.expression import column
+from counterpoise.formula.matrix import Matrix
+from counterpoise.models.response import Response
+from counterpoise.models.roles import Role
+from counterpoise.protocol.columns import check_held_fixed
+from counterpoise.protocol.decisions import refuse_unweighted_start
+from counterpoise.protocol.outcomes import Outcome
+from counterpoise.protocol.protocol import Protocol
+from counterpoise.result import Array
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    """People's baseline covariates, carried over all times."""
+
+    response: Response
+    by_time: Mapping[str, Array]  # columns that are functions of time
+    ageing: Mapping[str, Array]  # columns that move with time from each person's own start
+    has_covariates: bool
+
+    def rows(self, design: Design, part: Partition, people: Array, course: Array, times: Array) -> Matrix:
+        """The predictors at some times, had these people followed a course."""
+        first, n_times = part.first_rows[people], len(part.times)
+
+        def stored(name: str) -> Array:
+            if name in self.by_time:
+                return np.repeat(self.by_time[name], len(people))
+            if name not in self.ageing:
+                return np.tile(part.fetch(name)[first], n_times)
+            start = part.fetch(name)[first] - self.ageing[name][part.rows.time[first]]
+            return np.asarray((start + self.ageing[name][:, None]).ravel())
+
+        made = made_up(part.times, np.full(n_times, len(people)), part.levels, stored)
+        scope = Scope(made, design.sample.context, self.response.set_to(course[made.rows.time]))
+        matrix = design.build(scope, made.rows.where(np.isin(made.rows.time, times)))
+        if not np.isfinite(matrix.dense).all():
+            raise DesignError(
+                "A baseline covariate of the outcome model is missing for someone who was lost. Fill it in."
+            )
+        return matrix
+
+
+def make_world(protocol: Protocol, outcome: Outcome) -> World:
+    """Check that every column of an outcome model can be held fixed, or recomputed, under a strategy."""
+    cohort, formula, treatment = protocol.cohort, outcome.formula, protocol.main.response
+    if not any(treatment in factor.walk() for factor in formula.factors):
+        raise DesignError(
+            f"The outcome model does not hold `{treatment.text}`. Write it in the formula, as in "
+            f"{treatment.source} or cum({treatment.source}); a ready-made column cannot be recomputed under "
+            "a strategy."
+        )
+    check_held_fixed(protocol, formula)
+    refuse_unweighted_start(protocol, outcome.counted, ". A strategy sets the first treatment too")
+    names = {name for factor in formula.factors for name in factor.columns} - {
+        cohort.time or "",
+        *treatment.columns,
+    }
+    by_time, ageing = dict[str, Array](), dict[str, Array]()
+    for node, role in protocol.roles(map(column, sorted(names))).items():
+        if role in (Role.TIME, Role.AGEING):
+            seen = cohort.total(partial(_first_of_each_time, node.text, role is Role.AGEING))
+            values = np.array([min(seen[time])[1] for time in range(len(cohort.times))])
+            (by_time if role is Role.TIME else ageing)[node.text] = values
+    return World(protocol.response, by_time, ageing, bool(names - set(by_time)))
+
+
+def _first_of_each_time(name: str, from_start: bool, part: Partition) -> dict[int, list[Any]]:
+    """A column's value, or its change so far, at each time, from the person who entered earliest."""
+    values, entry = part.fetch(name), part.rows.time[part.baseline_rows]
+    if from_start:
+        values = values.astype(float) - values[part.baseline_rows]
+    rank = np.where(np.isnan(values), np.inf, entry)
+    rows = {step.time: step.rows.start + int(np.argmin(rank[step.rows])) for step in part.rows.steps}
+    return {time: [(rank[row], values[row])] for time, row in rows.items()}

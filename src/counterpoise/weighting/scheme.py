@@ -1,0 +1,120 @@
+"""A protocol with the recipe for its weights: what a `Weights` holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.errors import EXAMPLE, DataError, DesignError, count
+from counterpoise.models.model_fit import ModelFit
+from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.protocol.protocol import Protocol
+from counterpoise.result import Array
+from counterpoise.weighting.recipes import Recipe, Truncated, Weighing
+from counterpoise.weighting.summary import by_time_and_arm
+
+
+class MatchedSets(NamedTuple):
+    """For each member of each matched set: their row, the set, and the share of their weight it gives."""
+
+    rows: Array
+    sets: Array
+    shares: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """How a study is weighted."""
+
+    protocol: Protocol
+    recipe: Recipe
+    method: str
+    remarks: tuple[str, ...] = ()
+    unstackable: str | None = None  # what makes the stacked variance meaningless, if anything does
+    matched: MatchedSets | None = None
+    truncations: tuple[Truncated, ...] = ()
+    among: str = ""  # who remains of the estimand's population, if the design left some out
+    objection: str | None = None  # why these weights may be judged, but not used
+
+    @property
+    def cohort(self) -> Cohort:
+        return self.protocol.cohort
+
+    @property
+    def model(self) -> ModelFit:
+        """The main model."""
+        return self.protocol.main.model
+
+    @property
+    def population(self) -> str:
+        """The estimand, and who remains of its population."""
+        return f"{self.protocol.estimand} {self.among}".strip()
+
+    @cached_property
+    def weighing(self) -> Weighing:
+        """The weights as the partitions compute them."""
+        return Weighing(self.recipe, self.protocol.ledger, self.protocol.sampling)
+
+    @cached_property
+    def ess(self) -> float:
+        weighing = self.weighing
+        total, squares = self.cohort.total(lambda part: ((w := weighing.values(part)).sum(), w @ w))
+        return float(total**2 / squares)
+
+    @cached_property
+    def table(self) -> pl.DataFrame:
+        """The weights' spread by time and arm."""
+        return by_time_and_arm(self.cohort, self.weighing, self.truncations)
+
+    def reweighed(self, weighing: Weighing) -> Scheme:
+        """The scheme with the weights of a resample."""
+        scheme = replace(self, recipe=weighing.recipe)
+        vars(scheme)["weighing"] = weighing
+        return scheme
+
+    def checked(self) -> Scheme:
+        """This scheme, if all its weights are finite."""
+        weighing = self.weighing
+        n, example = self.cohort.find(lambda part: ~(weighing.values(part) < 1e150))
+        if n and weighing.sampling and self.cohort.find(lambda part: ~np.isfinite(weighing.base(part)))[0]:
+            raise DataError(
+                f"`{weighing.sampling.text}` is missing on {count(n, 'row')}{EXAMPLE}. Fill it in.", example
+            )
+        if n:
+            raise DesignError(
+                f"The weight is infinite on {count(n, 'row')}{EXAMPLE}: the model gives what happened a "
+                "probability of 0. Use a smoother model.",
+                example,
+            )
+        return self
+
+
+@dataclass(frozen=True)
+class Target:
+    """The population that an estimand is about."""
+
+    estimand: str
+    focal: int | None
+
+    @property
+    def moves(self) -> bool:
+        """Whether the score defines it, so that it moves with the treatment model."""
+        return self.estimand in ("ATO", "ATM")
+
+    def counts(self, weighing: Weighing, part: Partition) -> Array:
+        """How much each person counts in it, on the row of their time zero; 0 on their other rows."""
+        ledger = weighing.ledger
+        share = ledger.starts(part)
+        if self.moves:
+            share = share * np.exp(weighing.recipe.log(part, TREATMENT))
+        elif self.focal is not None:
+            share = (
+                share & (ledger.arms(part) == self.focal) & (weighing.recipe.log(part, TREATMENT) > -np.inf)
+            )
+        return np.where(share > 0, share * weighing.base(part), 0)
