@@ -23,6 +23,7 @@ nav:
       - one-decision.md
       - repeated-decisions.md
   - How to:
+      - how-to/state-the-study.md
       - how-to/read-a-model.md
       - how-to/censoring-and-survival.md
       - how-to/choose-a-model.md

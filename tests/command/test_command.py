@@ -298,3 +298,28 @@ def test_files_of_format_1_still_open():
     old, new = (pl.read_parquet(f"{own}/weights.parquet") for own in ("stored", "results"))
     assert old.schema == new.schema
     close(old["weight"], new["weight"])
+
+
+def test_the_protocol_is_stated_in_the_study_file_and_checked(capsys):
+    visits = cp.simulate(1500, times=3).with_columns(t=pl.col("t") + pl.col("id") % 2)
+    visits.write_csv("visits.csv")
+    body = """
+        [treatment]
+        formula = "a ~ C(t) * l + lag(a)"
+        at_risk = "not first()"
+        [[also]]
+        formula = "a ~ l"
+        at_risk = "first()"
+        [outcome]
+        formula = "y ~ C(t) + cum(a)"
+    """
+    top = "data = 'visits.csv'\nid = 'id'\ntime = 't'\nsubset = 'age > 40'\n"
+    Path("study.toml").write_text(top + body)
+    assert main(["check", "study.toml"]) == 2
+    assert 'write entry = "reset" at the top of the study file' in capsys.readouterr().err
+    Path("study.toml").write_text(top + "entry = 'reset'" + body)
+    assert main(["check", "study.toml"]) == 0
+    assert "cum(a)" not in capsys.readouterr().out
+    assert main(["run", "study.toml"]) == 0
+    assert sum(row["rows"] for row in results()["flow"]) == visits.height
+    assert results()["other_balance"]

@@ -199,9 +199,10 @@ def test_a_weaker_form_of_the_numerator_is_refused(numerator, terms):
 
 
 def test_time_since_entry_counts_as_time(visits):
-    late = visits.with_columns(t=pl.col("t") + pl.col("id") % 3, visit=pl.col("t"))
+    late = visits.with_columns(t=pl.col("t") + pl.col("id") % 3, visit=pl.col("t"), last=3 + pl.col("id") % 3)
     weights = cp.weigh(
-        cp.fit("a ~ C(visit) * l + lag(a)", late, **PANEL, entry="delayed"), stabilize="~ C(visit) + lag(a)"
+        cp.fit("a ~ C(visit) * l + lag(a)", late, **PANEL, entry="delayed", end="last"),
+        stabilize="~ C(visit) + lag(a)",
     )
     close(
         cp.msm("y ~ C(visit) + cum(a)", weights).table["estimate"],

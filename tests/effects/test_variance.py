@@ -87,6 +87,15 @@ CASES = {
         lambda t: cp.contrast(cp.msm("y ~ a * x", short_weights(t, estimand="ATO")), 1, 0).table,
     ),
     "dose": (SHORT, lambda t: cp.msm("y ~ x", short_weights(t, "x ~ z", "gaussian")).table),
+    "repeated dose": (
+        LONG.drop_nulls().filter(pl.len().over("id") == 3),
+        lambda t: (
+            cp.msm(
+                "y ~ t + cum(l)",
+                cp.weigh(cp.fit("l ~ sex", t, **PANEL, sampling_weights="w", family="gaussian")),
+            ).table
+        ),
+    ),
     "arms": (SHORT, lambda t: cp.effect(short_weights(t, "g ~ x", "multinomial", estimand="ATM"), "y").table),
     "poisson": (SHORT, lambda t: cp.msm("d ~ a", short_weights(t, method="cbps"), family="poisson").table),
 }

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Literal
 
 from counterpoise.data.cohort import Cohort
-from counterpoise.data.status import Status
 from counterpoise.engine.problem import RowValues
-from counterpoise.entry import expect, recorded
+from counterpoise.entry import expect
 from counterpoise.errors import DesignError, OptionError, warn
 from counterpoise.inference.infer import Inference
 from counterpoise.inference.options import Options, make_plan
+from counterpoise.models.fit import on_sample
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import cautions_in
 from counterpoise.protocol.kinds import after_event, pattern_of, settle_kind
 from counterpoise.protocol.outcomes import Outcome, Request, counted_rows, read_outcome
@@ -21,7 +22,7 @@ from counterpoise.protocol.protocol import Protocol
 from counterpoise.protocol.questions import examine
 from counterpoise.result import Result
 from counterpoise.weighting.scheme import Scheme, Target
-from counterpoise.weighting.weights import Weights, on_fewer_rows, scheme_of
+from counterpoise.weighting.weights import Weights, scheme_of, with_models
 
 Leaving = Literal["random"]
 
@@ -97,7 +98,9 @@ def open_analysis(weights: Weights, request: Request, options: Options) -> Analy
         pattern = pattern_of(scheme.cohort, counted, request.node)
         kind = settle_kind(request.node, pattern, request.kind, request.last_only, request.function)
         if kind == "event" and pattern.after_event:
-            weights = _until(weights, partial(after_event, counted, request.node))
+            weights = with_models(
+                weights, scheme.cohort, partial(_ended, partial(after_event, counted, request.node))
+            )
             scheme = scheme_of(weights)
             counted = counted_rows(scheme.protocol, request, scheme.weighing.values)
     elif request.kind is not None:
@@ -107,10 +110,7 @@ def open_analysis(weights: Weights, request: Request, options: Options) -> Analy
     return analysis.noting([*examine(scheme.protocol, outcome), *plan.cautions])
 
 
-@recorded
-def _until(weights: Weights, statuses: RowValues) -> Weights:
-    """The weights as they would be if the table lacked some rows at the end of people's histories."""
-    scheme = scheme_of(
-        on_fewer_rows(weights, scheme_of(weights).cohort, lambda part: statuses(part) == Status.ANALYSED)
-    )
-    return Weights(replace(scheme, protocol=scheme.protocol.excluding(statuses)))
+def _ended(statuses: RowValues, model: ModelFit) -> ModelFit:
+    """The model as it would be if people's histories ended at some rows."""
+    sample = model.fitted.sample
+    return on_sample(model, replace(sample, exclusions=(*sample.exclusions, statuses)))

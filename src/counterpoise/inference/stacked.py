@@ -19,6 +19,7 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.engine.solution import RowScores
 from counterpoise.formula.matrix import Block
+from counterpoise.models.spreads import slopes_of_log_variances
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Dependence
 
@@ -50,6 +51,8 @@ def stacked_influence(
     for dependence, (derivative, in_spread) in zip(dependences, derivatives, strict=True):
         solution = dependence.factor.fitted.solution
         assert solution is not None
+        if spreads := dependence.factor.fitted.spreads:
+            derivative = derivative + in_spread @ slopes_of_log_variances(cohort, solution, spreads)
         directions = solution.inverse.solve(derivative)
         corrections.append((dependence, directions, in_spread))
         if penalised := dependence.factor.fitted.smoothing:

@@ -209,14 +209,19 @@ def refit(model: ModelFit, formula: Formula, method: Any = None, sample: Sample 
 
 def restricted(model: ModelFit, keep: RowValues) -> ModelFit:
     """The model on those of its rows that pass a test. It is fitted again only if that leaves any out."""
-    fitted = model.fitted
-    if not model.cohort.find(lambda part: fitted.sample.uses(part) & ~keep(part))[0]:
+    sample = model.fitted.sample
+    if not model.cohort.find(lambda part: sample.uses(part) & ~keep(part))[0]:
         return model
-    # Knots, centres and levels are learned afresh, as they would be from a table without those rows.
-    sample = replace(fitted.sample.within(keep), context=replace(fitted.sample.context, states={}))
-    if fitted.given is None:
-        return refit(model, fitted.design.formula, sample=sample)
-    sample = fitted.sample.within(keep)
+    return on_sample(model, sample.within(keep))
+
+
+def on_sample(model: ModelFit, sample: Sample) -> ModelFit:
+    """The model as it would be if the table held no other rows at risk than these."""
+    fitted = model.fitted
+    if fitted.given is None:  # knots, centres and levels are learned afresh
+        return refit(
+            model, fitted.design.formula, sample=replace(sample, context=replace(sample.context, states={}))
+        )
     design, observed = replace(fitted.design, sample=sample), partial(fitted.response.values, sample)
     problem = replace(fitted.problem, design=design, response=observed)
     return replace(

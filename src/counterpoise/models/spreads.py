@@ -66,6 +66,24 @@ def find_spreads(cohort: Cohort, solution: Solution) -> Spreads:
     return Spreads(groups, sizes, squares, n / (n - solution.inverse.rank))
 
 
+def slopes_of_log_variances(cohort: Cohort, solution: Solution, spreads: Spreads) -> Array:
+    """How each group's log variance moves with the model's parameters. Only their total is at its least."""
+    space = solution.problem.space
+
+    def sums(part: Partition) -> Array:
+        matrix, found = solution.problem.design.matrix(part), np.zeros((len(spreads.sizes), space.size))
+        groups, residuals = spreads.of_rows(part, matrix.rows), solution.residuals(part)[0]
+        for block in matrix.blocks:
+            for group in np.unique(groups[block.rows]):
+                touched, values = space.at_time(
+                    block.time, block.project(residuals[block.rows] * (groups[block.rows] == group))
+                )
+                found[group, touched] += values
+        return found
+
+    return np.asarray(-2 * cohort.total(sums) / spreads.squares[:, None])
+
+
 def _grouped(counts: Array) -> Array:
     """Join neighbouring times until each group is large enough. What is left over joins the last."""
     groups, n_groups = np.zeros(counts.shape, dtype=int), 0

@@ -92,7 +92,9 @@ def count_statuses(protocol: Protocol, weights: RowValues | None = None) -> Arra
 
 def _left_out(protocol: Protocol) -> list[Note]:
     """Notes on the rows that the outcome or the one decision puts outside the study."""
-    if not (protocol.exclusions or any(source.fitted.sample.condition for source in protocol.decisions)):
+    if not any(
+        source.fitted.sample.condition or source.fitted.sample.exclusions for source in protocol.sources
+    ):
         return []
     rows, people, _ = count_statuses(protocol)
     texts = {

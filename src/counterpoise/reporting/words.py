@@ -11,6 +11,7 @@ import numpy as np
 
 import counterpoise
 from counterpoise.data.cohort import Cohort
+from counterpoise.data.status import Status
 from counterpoise.effects.analysis import Estimated, analysis_of
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.means import Effect
@@ -20,6 +21,7 @@ from counterpoise.errors import code, count
 from counterpoise.notes import about, apart_from
 from counterpoise.protocol.ledger import LOSS_AFTER, TREATMENT
 from counterpoise.protocol.protocol import Source
+from counterpoise.protocol.questions import count_statuses
 from counterpoise.reading.sources import reading
 from counterpoise.reporting.contents import Contents
 from counterpoise.weighting.scheme import Scheme
@@ -79,7 +81,7 @@ def _population(scheme: Scheme) -> str:
     if scheme.protocol.one_decision:
         if sample.condition and sample.condition.op != "first":
             limits.append(f"for whom {code(sample.condition.text)}")
-        if model.census.cut_rows:
+        if count_statuses(scheme.protocol)[1, [Status.TRIMMED, Status.MISSING_VALUE, Status.GAP]].any():
             limits.append("who were not trimmed or dropped")
         if scheme.among:
             limits.append("who found a match")

@@ -6,21 +6,22 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from counterpoise.data.cohort import Cohort
-from counterpoise.engine.problem import RowValues
 from counterpoise.entry import expect, public, recorded, remake
 from counterpoise.errors import OptionError, count, warn
 from counterpoise.models.enrolment import joined
 from counterpoise.models.fit import restricted
 from counterpoise.models.model import Model, fit_of
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import Note, caution
 from counterpoise.protocol.combining import check_pair
+from counterpoise.protocol.ledger import Ledger
 from counterpoise.protocol.protocol import Protocol, Source
 from counterpoise.result import Array, Result, Table
 from counterpoise.weighting import summary
@@ -143,18 +144,27 @@ def weights_from(
     return Weights(Scheme(protocol, recipe, method, **details).checked())
 
 
-def on_fewer_rows(weights: Weights, cohort: Cohort, keep: RowValues) -> Weights:
-    """The weights made again, with each model fitted only to those of its rows that pass a test."""
+def with_models(weights: Weights, cohort: Cohort, change: Callable[[ModelFit], ModelFit]) -> Weights:
+    """The weights made again, on a cohort that has all their columns, with each model changed."""
+
+    def changed(made_from: Any) -> Any:
+        return (
+            Model(change(replace(fit_of(made_from), cohort=cohort)))
+            if isinstance(made_from, Model)
+            else made_from
+        )
+
+    return remake(weights, changed)
+
+
+def _within_study(weights: Weights, cohort: Cohort, ledger: Ledger) -> Weights:
+    """People outside the study, and rows before its time zero, must not inform a model of loss."""
     samples = [source.fitted.sample for source in scheme_of(weights).protocol.sources]
-    if not cohort.find(lambda part: np.any([own.uses(part) for own in samples], axis=0) & ~keep(part))[0]:
+    if not cohort.find(
+        lambda part: np.any([own.uses(part) for own in samples], axis=0) & ~ledger.enrolled(part)
+    )[0]:
         return weights
-
-    def narrowed(made_from: Any) -> Any:
-        if not isinstance(made_from, Model):
-            return made_from
-        return Model(restricted(replace(fit_of(made_from), cohort=cohort), keep))
-
-    return remake(weights, narrowed)
+    return with_models(weights, cohort, partial(restricted, keep=ledger.enrolled))
 
 
 @recorded
@@ -166,11 +176,9 @@ def _product(*operands: Weights) -> Weights:
         raise OptionError(
             "Several models can share one treatment only with the default weights of cp.weigh. Use those."
         )
-    if treatments:
-        # People outside the study, and rows before its time zero, must not inform a model of loss.
-        ledger = Protocol(cohort, tuple(source for own in treatments for source in own.decisions)).ledger
-        for i in range(len(parts) if ledger.takes_all else len(treatments), len(parts)):
-            parts[i] = on_fewer_rows(parts[i], cohort, ledger.enrolled)
+    decisions = tuple(source for own in treatments for source in own.decisions)
+    if decisions and not (ledger := Protocol(cohort, decisions).ledger).takes_all:
+        parts[len(treatments) :] = [_within_study(own, cohort, ledger) for own in parts[len(treatments) :]]
     schemes = [own._scheme for own in parts]
     for first, second in itertools.combinations(schemes, 2):
         for pair in itertools.product(first.protocol.sources, second.protocol.sources):
