@@ -37,6 +37,7 @@ nav:
       - reference/command.md
       - reference/api.md
       - reference/methods.md
+      - reference/diagnostics.md
       - reference/limits.md
   - validation.md
   - benchmarks.md

@@ -66,7 +66,7 @@ def jobs(rows, folder):
         "a ~ C(t) * l + lag(a)", cp.simulate(rows // 6, times=10, outcome="event", censoring=True), **PANEL
     )
     hazard = cp.msm(
-        "event ~ cum(a) + age",
+        "event ~ cum(a) + baseline(age)",
         cp.weigh(events) * cp.weigh_censoring(cp.fit("lost ~ l + a", events)),
         family="cox",
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,10 @@ from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
 
 _BEYOND_CHANCE = 12  # minus the log of a probability
+
+
+def _remembered(test: Callable[[Protocol, Node], bool]) -> Callable[[Protocol, Node], bool]:
+    return lambda protocol, node: protocol.remember((test, node), partial(test, protocol, node))
 
 
 def check_outcome_columns(protocol: Protocol, roles: Mapping[Node, Role], last_only: bool) -> None:
@@ -98,9 +102,11 @@ def _is_among(protocol: Protocol, node: Node, predictors: Sequence[Node]) -> boo
     """Whether a column is a predictor, or a predictor's value on the first row."""
     if node in predictors or (node.op == "baseline" and node.args[0] in predictors):
         return True
-    return any(same_at_baseline(protocol.cohort, protocol.sample, node, other) for other in predictors)
+    same = partial(same_at_baseline, protocol.cohort, protocol.sample, node)
+    return any(protocol.remember((node, other), partial(same, other)) for other in predictors)
 
 
+@_remembered
 def _foresees(protocol: Protocol, node: Node) -> bool:
     """Whether a column follows from a person's treatments, and not from the first alone."""
     sample, treatment = protocol.sample, protocol.main.response
@@ -120,6 +126,7 @@ def _foresees(protocol: Protocol, node: Node) -> bool:
     )
 
 
+@_remembered
 def _constant_in_one_arm(protocol: Protocol, node: Node) -> bool:
     """Whether an arm has one value, which too many others lack for that to be chance.
 

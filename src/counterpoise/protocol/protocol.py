@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Literal, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from counterpoise.notes import setting
 from counterpoise.protocol.ledger import TREATMENT, Ledger
 from counterpoise.result import Array
 
+T = TypeVar("T")
 Estimand = Literal["ATE", "ATT", "ATC", "ATO", "ATM"]
 
 
@@ -136,19 +137,24 @@ class Protocol:
         return [(own, set(self.roles(own.atoms).values())) for own in conjuncts]
 
     @cached_property
-    def _roles(self) -> dict[Node, Role]:
+    def _known(self) -> dict[Hashable, Any]:
         return {}
+
+    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Work out a fact about the study only once."""
+        if key not in self._known:
+            self._known[key] = compute()
+        return cast(T, self._known[key])
 
     def roles(self, nodes: Iterable[Node]) -> dict[Node, Role]:
         """What each variable is to this study."""
-        nodes = list(nodes)
-        unknown = [node for node in nodes if node not in self._roles]
         # Stand-ins for missing values would make a baseline covariate seem to change.
-        sample = Sample(
-            replace(self.sample.context, fills={}), exclusions=(self.sample.status,) * self.sample.can_cut
-        )
-        self._roles.update(find_roles(self.cohort, sample, unknown, self.treatment))
-        return {node: self._roles[node] for node in nodes}
+        cuts = (self.sample.status,) if self.sample.can_cut else ()
+        sample = Sample(replace(self.sample.context, fills={}), exclusions=cuts)
+        return {
+            node: self.remember(node, partial(find_roles, self.cohort, sample, [node], self.treatment))[node]
+            for node in nodes
+        }
 
     @cached_property
     def predictors(self) -> list[Node]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from counterpoise.data.cohort import Examples, examples, tally
 from counterpoise.data.partition import Partition
 from counterpoise.engine.problem import RowValues
 from counterpoise.entry import public, recorded
@@ -57,11 +58,12 @@ def from_values(model: Model, values: str | Any, *, when: When | None = None) ->
         given: RowValues = partial(_from_column, column(values))
     else:
         given = partial(_from_array, _in_row_order(values, cohort.source))
+
+    def weighed_ones(part: Partition) -> bool:
+        return bool(np.dot(fitted.observed(part), given(part)[fitted.sample.rows(part).index] > 0))
+
     # No treatment's weights are 0 for a whole arm.
-    only_stayers = (
-        fit.family == "binomial" and not cohort.find(lambda part: fitted.happens(part) & (given(part) > 0))[0]
-    )
-    if when or fitted.response.is_loss or only_stayers:
+    if when or fitted.response.is_loss or (fit.family == "binomial" and not cohort.total(weighed_ones)):
         return _of_loss(model, given, when)
     return replace(_weights(Source(fit, TREATMENT), given), _as_loss=partial(_of_loss, model, given, None))
 
@@ -84,10 +86,15 @@ def _weights(source: Source, given: RowValues) -> Weights:
     ledger = Protocol(cohort, (source,)).ledger
 
     def usable(part: Partition) -> Array:
-        return np.where(ledger.analysed(part), given(part), 0)
+        return given(part) if ledger.takes_all else np.where(ledger.analysed(part), given(part), 0)
 
-    n, example = cohort.find(lambda part: ~(np.isfinite(usable(part)) & (usable(part) >= 0)))
-    if n or not cohort.total(lambda part: usable(part).sum()):
+    def survey(part: Partition) -> tuple[Examples, float]:
+        values = usable(part)
+        return examples(part, ~(np.isfinite(values) & (values >= 0))), values.sum()
+
+    unusable, total = cohort.total(survey)
+    n, example = tally(unusable)
+    if n or not total:
         where = f"missing or negative on {count(n, 'row')}{EXAMPLE}" if n else "all 0"
         raise DataError(f"The weights are {where}. Give finite weights of 0 or more.", example)
     return weights_from(
