@@ -34,13 +34,18 @@ def line(*cells):
 
 
 def error_of(result, term, truth):
-    estimate, std_error = result.table.filter(term=term)["estimate", "std_error"].row(-1)
-    return estimate - truth, std_error
+    return error_in(result.table.filter(term=term), truth)
+
+
+def error_in(rows, truth):
+    """The last row's error, and whether its interval covers."""
+    estimate, low, high = rows["estimate", "conf_low", "conf_high"].row(-1)
+    return estimate - truth, low <= truth <= high
 
 
 def performance(errors):
-    """Bias and coverage, from rows of (error, standard error)."""
-    return f"{errors[:, 0].mean():+.4f}", f"{np.mean(np.abs(errors[:, 0]) < 1.959964 * errors[:, 1]):.1%}"
+    """Bias and coverage, from rows of (error, covered)."""
+    return f"{errors[:, 0].mean():+.4f}", f"{errors[:, 1].mean():.1%}"
 
 
 def one_coverage(outcome, censoring, seed):
@@ -58,10 +63,9 @@ def one_coverage(outcome, censoring, seed):
             always, never = (
                 np.prod(1 - expit(logit(0.08) - 0.2 * doses)) for doses in (np.arange(1, 6), np.zeros(5))
             )
-            value, std_error = (
-                cp.risk_curves(result).at().table.filter(measure="difference")["estimate", "std_error"].row(0)
+            errors.append(
+                error_in(cp.risk_curves(result).at().table.filter(measure="difference"), never - always)
             )
-            errors.append((value - (never - always), std_error))
     return errors
 
 

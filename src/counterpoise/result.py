@@ -122,7 +122,15 @@ def estimates(
             "conf_high": scale(estimate + Z_95 * std_error),
             "p_value": 2 * ndtr(-np.abs(estimate / std_error)),
         }
-    return pl.DataFrame({"term": pl.Series(terms, dtype=pl.String), **columns}, nan_to_null=True)
+    return estimates_table(terms, **columns)
+
+
+def estimates_table(
+    terms: Sequence[str], estimate: Array, std_error: Array, **interval: Array
+) -> pl.DataFrame:
+    """Estimates with their `conf_low`, `conf_high` and `p_value`. NaN becomes null."""
+    columns = {"term": pl.Series(terms, dtype=pl.String), "estimate": estimate, "std_error": std_error}
+    return pl.DataFrame(columns | interval, nan_to_null=True)
 
 
 def cell(value: object, digits: int = 5) -> str:

@@ -107,6 +107,8 @@ class Analysis:
 def _stated(study):
     """What the user knows, and tells the estimator."""
     options = {"kind": "event"} if study.outcome == "kept_stated" else {}
+    if study.outcome == "binary" and study.is_long and study.exit != "none":
+        options["kind"] = "repeated"  # people leave more often after a 1, as they would after an event
     if study.layout == "absorbing" and study.missing == "random" and study.exit != "informative":
         options["leaving"] = "random"  # only the untreated need the marker, so only they are dropped
     return options
@@ -121,6 +123,13 @@ def _saturated(study):
 
 def _risks(curves):
     return curves.at().table.filter(pl.col("measure").is_in(["risk", "difference"]))
+
+
+def _risks_by_duration(curves):
+    """Censoring that depends on a covariate is printed as a problem, which the careful user heeds."""
+    for message in curves.findings.table.filter(severity="problem", check="follow-up")["message"]:
+        raise cp.DesignError(message)
+    return _risks(curves)
 
 
 def effect(study, weights):
@@ -144,11 +153,13 @@ def cox(study, weights):
     if study.is_long:
         return _risks(cp.risk_curves(cp.msm(_saturated(study), weights, family="cox", **_stated(study))))
     # These hazards are not quite proportional, which barely moves the risk at the end of follow-up.
-    return _risks(cp.risk_curves(cp.msm("y ~ a", weights, family="cox", duration="years"), times=[HORIZON]))
+    return _risks_by_duration(
+        cp.risk_curves(cp.msm("y ~ a", weights, family="cox", duration="years"), times=[HORIZON])
+    )
 
 
 def kaplan_meier(study, weights):
-    return _risks(cp.kaplan_meier(weights, "years", "y", times=[HORIZON]))
+    return _risks_by_duration(cp.kaplan_meier(weights, "years", "y", times=[HORIZON]))
 
 
 class Estimator(NamedTuple):

@@ -294,7 +294,7 @@ def test_files_of_format_1_still_open():
     stored, today = results("stored"), results()
     for name in set(stored) - {"format", "about"}:
         assert set().union(*stored[name]) <= set().union(*today[name])
-    close(*(pl.DataFrame(own["msm"])[:, 1:] for own in (stored, today)))
+    close(*(pl.DataFrame(own["msm"])["estimate", "std_error"] for own in (stored, today)))
     old, new = (pl.read_parquet(f"{own}/weights.parquet") for own in ("stored", "results"))
     assert old.schema == new.schema
     close(old["weight"], new["weight"])

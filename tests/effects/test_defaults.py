@@ -115,6 +115,6 @@ def test_results_show_only_what_the_manual_lists():
     for result, own in (
         (weights.model, "formula n_rows loglik rank aic aliased vcov predict"),
         (weights, "values ess estimand model largest save pairs"),
-        (cp.msm("y ~ a", weights), "formula vcov weights variance"),
+        (cp.msm("y ~ a", weights), "formula vcov weights variance findings"),
     ):
         assert {name for name in dir(result) if name[0] != "_"} - common == set(own.split())

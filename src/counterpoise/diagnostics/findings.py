@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -111,9 +111,12 @@ def diagnose(weights: Weights, *, event: str | None = None) -> Findings:
         ]
         prefix = "" if source.stage == TREATMENT else f"In the model of `{source.response.text}`: "
         found += [finding._replace(message=prefix + finding.message) for finding in own]
-    found = sorted(
-        [*found, *_weights(scheme), *_follow_up(scheme, event)], key=lambda f: SEVERITIES.index(f.severity)
-    )
+    return ranked([*found, *_weights(scheme), *_follow_up(scheme, event)])
+
+
+def ranked(findings: Iterable[Finding]) -> Findings:
+    """Findings as a result, the most serious first."""
+    found = sorted(findings, key=lambda f: SEVERITIES.index(f.severity))
     table = pl.DataFrame(found, dict.fromkeys(Finding._fields, pl.String), orient="row")
     sizes = [
         count(n, severity) for severity in SEVERITIES if (n := sum(f.severity == severity for f in found))

@@ -4,23 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
+import numpy as np
+import polars as pl
+
 from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.diagnostics.findings import Findings
+from counterpoise.diagnostics.misfit import Finding
+from counterpoise.effects.trust import doubt_heavy_weights
+from counterpoise.effects.verdict import Judged, diagnose_for, verdict
 from counterpoise.engine.problem import RowValues
 from counterpoise.entry import expect
 from counterpoise.errors import DesignError, OptionError, warn
+from counterpoise.inference.estimates import Estimates
 from counterpoise.inference.infer import Inference
-from counterpoise.inference.options import Options, make_plan
+from counterpoise.inference.options import Interval, Options, make_plan
 from counterpoise.models.fit import on_sample
 from counterpoise.models.model_fit import ModelFit
-from counterpoise.notes import cautions_in
+from counterpoise.notes import Note, cautions_in
+from counterpoise.protocol.exits import doubt_assumed_ends
 from counterpoise.protocol.kinds import after_event, pattern_of, settle_kind
 from counterpoise.protocol.outcomes import Outcome, Request, counted_rows, read_outcome
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.protocol.questions import examine
-from counterpoise.result import Result
+from counterpoise.result import Array
 from counterpoise.weighting.scheme import Scheme, Target
 from counterpoise.weighting.weights import Weights, scheme_of, with_models
 
@@ -50,7 +60,59 @@ class Analysis:
 
     @property
     def target(self) -> Target:
-        return Target(self.protocol.estimand, self.protocol.focal)
+        protocol = self.protocol
+        first = int(np.flatnonzero(protocol.time_zeros)[0]) if protocol.late_entrants else None
+        return Target(protocol.estimand, protocol.focal, first)
+
+    def with_interval(self, interval: Interval | None) -> Analysis:
+        """The analysis with another kind of interval, if one is named."""
+        plan = self.inference.plan
+        if interval is None or plan.options.interval == interval:
+            return self
+        return replace(
+            self,
+            inference=Inference(
+                self.scheme, make_plan(self.scheme, plan.options._replace(interval=interval))
+            ),
+        )
+
+    def as_proportions(self, found: Estimates, groups: RowValues) -> Estimates:
+        """Mark risks and means of a 0/1 outcome. `groups` gives the rows behind each, or each run of them."""
+        outcome, weighing = self.outcome, self.scheme.weighing
+
+        def sums(part: Partition) -> tuple[Array, int]:
+            w, y = weighing.values(part), outcome.values(part)
+            return np.array([w, w * w]) @ groups(part).T, int(np.count_nonzero((y != 0) & (y != 1)))
+
+        if found.small_sample is None:
+            return found
+        (totals, squares), not_binary = self.cohort.total(sums)
+        if not_binary or (np.abs(found.values - 0.5) > 0.5 + 1e-9).any():
+            return found
+        return found._replace(
+            trials=np.repeat(totals**2 / np.maximum(squares, 1e-300), len(found.values) // len(totals))
+        )
+
+    def starting(self, courses: Sequence[Array]) -> RowValues:
+        """For each course, the time zeros of those who begin on it; failing any, everyone's."""
+        ledger, has_arms = self.protocol.ledger, bool(self.protocol.response.arms)
+
+        def begin(part: Partition) -> Array:
+            return np.array(
+                [ledger.starts(part) & (ledger.treatment(part) == own[part.rows.time]) for own in courses]
+            )
+
+        anyone = (
+            self.cohort.total(lambda part: begin(part).sum(axis=1)) > 0
+            if has_arms
+            else np.zeros(len(courses), dtype=bool)
+        )
+        return lambda part: np.where(anyone[:, None], begin(part), ledger.starts(part))
+
+    @property
+    def weights_findings(self) -> list[Finding]:
+        """What the diagnosis of the weights finds. Estimates from one model share it."""
+        return self.inference.original.remember(Finding, partial(diagnose_for, self.weights, self.outcome))
 
     def noting(self, notes: Sequence[str]) -> Analysis:
         """The analysis with further notes. Any cautions among them are given as warnings."""
@@ -61,7 +123,7 @@ class Analysis:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimated(Result):
+class Estimated(Judged):
     """A result that estimates the effect of a treatment."""
 
     _analysis: Analysis
@@ -76,8 +138,37 @@ class Estimated(Result):
         """The kind of variance that was used."""
         return self._analysis.inference.plan.kind
 
+    @cached_property
+    def findings(self) -> Findings:
+        """What the checks find in the weights and in this estimate. Printing it shows the problems."""
+        return verdict(self._analysis.weights_findings, [*self._analysis.remarks, *self._doubts()])
+
+    def _doubts(self) -> list[Note]:
+        """The problems of the estimate itself."""
+        analysis = self._analysis
+        return [
+            *cautions_in(analysis.inference.plan.cautions),
+            *doubt_heavy_weights(analysis.scheme, analysis.outcome),
+            *doubt_assumed_ends(analysis.protocol, analysis.outcome),
+        ]
+
     def _notes_with(self, *own: str) -> tuple[str, ...]:
         return (self._analysis.inference.plan.description, *self._analysis.remarks, *own)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Derived(Judged):
+    """A table that is computed from an estimate, and shares its findings."""
+
+    _estimate: Estimated
+    _heading: str
+    _rows: pl.DataFrame
+    _remarks: Sequence[str] = ()
+
+    @property
+    def findings(self) -> Findings:
+        """The findings of the estimate."""
+        return self._estimate.findings
 
 
 def analysis_of(result: Estimated) -> Analysis:

@@ -13,6 +13,7 @@ from counterpoise.effects.msm import Msm
 from counterpoise.entry import expect, public, recorded
 from counterpoise.errors import OptionError
 from counterpoise.estimators.standardised import Standardised
+from counterpoise.inference.options import Interval
 from counterpoise.protocol.strategies import Given, read_strategy
 from counterpoise.protocol.timing import check_entry
 from counterpoise.protocol.world import make_world
@@ -21,7 +22,13 @@ from counterpoise.protocol.world import make_world
 @recorded
 @public
 def contrast(
-    result: Msm, a: Given = "always", b: Given = "never", *, time: Any = None, scale: Scale = "difference"
+    result: Msm,
+    a: Given = "always",
+    b: Given = "never",
+    *,
+    time: Any = None,
+    scale: Scale = "difference",
+    interval: Interval | None = None,
 ) -> Effect:
     """Compare the mean outcome under two treatment strategies.
 
@@ -35,6 +42,8 @@ def contrast(
     time : optional
         The time of the outcome. By default, the last.
     scale : {"difference", "ratio", "odds_ratio"}
+    interval : {"corrected", "wald"}, optional
+        By default, the model's own.
 
     Returns
     -------
@@ -51,7 +60,7 @@ def contrast(
     ['always', '0,0,0,1,1', 'difference']
     """
     expect(result, Msm, "a result from cp.msm")
-    analysis, design = analysis_of(result), result._regression.problem.design
+    analysis, design = analysis_of(result).with_interval(interval), result._regression.problem.design
     protocol, outcome, times = analysis.protocol, analysis.outcome, analysis.cohort.times
     if outcome.is_hazard:
         raise OptionError("This model is of a hazard, whose mean is not a risk. Use cp.risk_curves.")
@@ -70,6 +79,7 @@ def contrast(
     means = analysis.inference.infer(
         Standardised(result._regression, world, analysis.target, courses, np.array([when]))
     )
+    means = analysis.as_proportions(means, analysis.starting(courses))
     table = effect_table(
         means, names, np.array([own.followers[when] for own in strategies]), [(0, 1)], [scale], scale
     )

@@ -11,14 +11,16 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
-from counterpoise.effects.analysis import Analysis, Estimated
+from counterpoise.effects.analysis import Analysis, Derived, Estimated
 from counterpoise.effects.grid import Areas, Grid, restricted_means
+from counterpoise.effects.means import LOG_SCALE
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import OptionError, listing
 from counterpoise.estimators.durations import Clock
 from counterpoise.inference.estimates import Estimates
+from counterpoise.inference.intervals import comparison_of, table_of
 from counterpoise.reading.values import show
-from counterpoise.result import Z_95, Array, Table, estimates, with_keys
+from counterpoise.result import Z_95, Array, with_keys
 
 _FEW_AT_RISK = 10
 COMPETING = "If a competing event was treated as censoring, these are the risks with that event removed."
@@ -63,20 +65,16 @@ class RiskCurves(Estimated):
 
     @cached_property
     def _table(self) -> pl.DataFrame:
-        risk, error = self._risks.values, self._risks.std_errors
-        with np.errstate(all="ignore"):  # intervals are on the logit scale, so they stay between 0 and 1
-            centre, half = (
-                np.log(risk / (1 - risk)),
-                np.where(error > 0, Z_95 * error / (risk * (1 - risk)), error),
+        table = table_of(np.repeat(self._names, len(self._times)).tolist(), self._risks)
+        if self._risks.trials is None:
+            # Wald intervals are on the logit scale, so that they stay between 0 and 1.
+            logits, risks = self._risks.log(odds=True), self._risks.values
+            half = Z_95 * logits.std_errors
+            table = table.with_columns(
+                pl.Series(name, np.where(self._risks.std_errors == 0, risks, expit(limit)), nan_to_null=True)
+                for name, limit in (("conf_low", logits.values - half), ("conf_high", logits.values + half))
             )
-            low, high = expit(centre - half), expit(centre + half)
-        table = estimates(np.repeat(self._names, len(self._times)).tolist(), risk, error).with_columns(
-            conf_low=pl.Series(low, nan_to_null=True),
-            conf_high=pl.Series(high, nan_to_null=True),
-            p_value=pl.lit(None, pl.Float64),
-            n=self._sizes[:, 1:].ravel(),
-        )
-        return self._keyed(table)
+        return self._keyed(table.with_columns(p_value=pl.lit(None, pl.Float64), n=self._sizes[:, 1:].ravel()))
 
     def summary(self) -> pl.DataFrame:
         positions = np.linspace(0, len(self._times) - 1, 8).round()
@@ -97,25 +95,24 @@ class RiskCurves(Estimated):
     @cached_property
     def comparisons(self) -> pl.DataFrame:
         """At every time: restricted mean survival, and each strategy against the last."""
-        n, last, survival = len(self._times), self._names[-1], restricted_means(self._risks, self._areas)
-        versus = [f"{name} against {last}" for name in self._names[:-1]]
-        measures = [("restricted_mean", self._names, survival)]
-        if versus:
-            measures = [
-                ("difference", versus, self._risks.compared(self._pairs, "difference")),
-                ("ratio", versus, self._risks.compared(self._pairs, "ratio")),
-                *measures,
-                ("restricted_mean_difference", versus, survival.compared(self._pairs, "difference")),
-            ]
+        n, survival = len(self._times), restricted_means(self._risks, self._areas)
+        means = table_of(np.repeat(self._names, n).tolist(), survival).with_columns(
+            p_value=pl.lit(None, pl.Float64)
+        )
+        measures = {"restricted_mean": means}
+        if versus := [f"{name} against {self._names[-1]}" for name in self._names[:-1] for _ in range(n)]:
+            measures = {
+                "difference": comparison_of(versus, self._risks, self._pairs, "difference"),
+                "ratio": comparison_of(versus, self._risks, self._pairs, "ratio"),
+                **measures,
+                "restricted_mean_difference": comparison_of(versus, survival, self._pairs, "difference"),
+            }
         tables = [
-            estimates(np.repeat(terms, n).tolist(), found.values, found.std_errors, ratio=measure == "ratio")
-            .select(pl.lit(measure).alias("measure"), pl.all())
-            .with_columns(p_value=pl.when(measure != "restricted_mean").then("p_value"))
-            for measure, terms, found in measures
+            table.select(pl.lit(measure).alias("measure"), pl.all()) for measure, table in measures.items()
         ]
         return self._keyed(pl.concat(tables))
 
-    def at(self, time: Any = None) -> Table:
+    def at(self, time: Any = None) -> Derived:
         """Risks, differences, ratios and restricted mean survival at one time.
 
         By default that is the last of ``times=``, or else the last time that every curve reaches. With
@@ -138,13 +135,14 @@ class RiskCurves(Estimated):
         risks = self._table.drop("n").insert_column(1, pl.lit("risk").alias("measure"))
         both = pl.concat([risks, self.comparisons.rename({self.comparisons.columns[0]: risks.columns[0]})])
         rows = both.filter(np.arange(both.height) % len(names) == names.index(label))
-        notes = ["A ratio's std_error is on the log scale."]
+        notes = [LOG_SCALE]
         if not self._is_continuous:
             notes.append(
                 f"Restricted means cover {self._grid.horizons[names.index(label)]:g} units of time, from "
                 "the first visit to the end of this one's period, with a constant hazard within each period."
             )
-        return Table(
+        return Derived(
+            self,
             f"{self._heading}, by {self._times.name} = {show(self._times[names.index(label)], 6)}",
             rows,
             [*notes, *self.notes],
@@ -179,7 +177,7 @@ class RiskCurves(Estimated):
             ax.set(
                 xlabel=style.label(self._times.name),
                 ylabel="Risk (95% interval)",
-                title=style.label(self._heading, 70),
+                title=self._titled(style.label(self._heading, 70)),
                 ylim=(0, None),
             )
             if not self._is_continuous:

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from counterpoise.data.partition import Partition
-from counterpoise.effects.analysis import Analysis, analysis_of
+from counterpoise.effects.analysis import Analysis, Derived, analysis_of
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.sensitivity import headline
 from counterpoise.entry import public
 from counterpoise.errors import OptionError
-from counterpoise.result import Array, Table, estimates
+from counterpoise.inference.intervals import comparison_of
+from counterpoise.result import Array
 
 _RARE = 0.15  # under this risk, an odds ratio or a hazard ratio is near the risk ratio
 _PER_DEVIATION = 0.91  # the log risk ratio that a difference of one standard deviation stands for
 
 
 @public
-def e_value(result: Msm | Effect | RiskCurves) -> Table:
+def e_value(result: Msm | Effect | RiskCurves) -> Derived:
     """How strong an unmeasured confounder would have to be to explain an effect away.
 
     The E-value is the risk ratio that it would need with both treatment and outcome. Risk ratios and rate
@@ -76,7 +78,7 @@ def e_value(result: Msm | Effect | RiskCurves) -> Table:
         "e_value": needed[0],
         "e_value_interval": needed[1],
     }
-    return Table("E-values", pl.DataFrame(columns, nan_to_null=True), [*notes, *how])
+    return Derived(result, "E-values", pl.DataFrame(columns, nan_to_null=True), [*notes, *how])
 
 
 class _Spread(NamedTuple):
@@ -89,6 +91,12 @@ class _Spread(NamedTuple):
 
 
 def _spread_of(analysis: Analysis) -> _Spread:
+    return analysis.inference.original.remember(
+        (_Spread, analysis.outcome), partial(_measure_spread, analysis)
+    )
+
+
+def _measure_spread(analysis: Analysis) -> _Spread:
     outcome, weighing = analysis.outcome, analysis.scheme.weighing
 
     def moments(part: Partition) -> Array:
@@ -110,8 +118,8 @@ def _compared(result: Effect) -> tuple[pl.DataFrame, str]:
         result._scale == "ratio" and not spread.is_negative
     )
     as_ratio = spread.is_binary or is_rate
-    found = result._means.compared(result._pairs, "ratio" if as_ratio else "difference")
-    table = estimates(headline(result)["term"].to_list(), found.values, found.std_errors, ratio=as_ratio)
+    names = headline(result)["term"].to_list()
+    table = comparison_of(names, result._means, result._pairs, "ratio" if as_ratio else "difference")
     return table, "risk ratios" if as_ratio else "differences in means"
 
 

@@ -21,9 +21,9 @@ from counterpoise.formula.learn import Categories, learn
 from counterpoise.formula.sample import Sample, refuse_missing, take_census
 from counterpoise.formula.terms import Formula, parse_formula
 from counterpoise.inference.estimator import Estimator
-from counterpoise.inference.options import Options, Variance
+from counterpoise.inference.options import Interval, Options, Variance
 from counterpoise.notes import Note
-from counterpoise.protocol.columns import check_held_fixed
+from counterpoise.protocol.columns import check_held_fixed, name_held_columns
 from counterpoise.protocol.kinds import Kind
 from counterpoise.protocol.outcomes import Request
 from counterpoise.protocol.positivity import check_positivity
@@ -45,6 +45,7 @@ def effect(
     adjust: bool | str | None = None,
     kind: Kind | None = None,
     leaving: Leaving | None = None,
+    interval: Interval = "corrected",
     variance: Variance = "stacked",
     cluster: str | None = None,
     replicates: int | None = None,
@@ -65,7 +66,7 @@ def effect(
         Covariates for an outcome model, which makes the estimate doubly robust (AIPW). They are crossed
         with the treatment unless they already hold it. ``True`` takes the treatment model's terms. The
         model is logistic for a 0/1 outcome, and linear otherwise.
-    kind, leaving, variance, cluster, replicates, seed
+    kind, leaving, interval, variance, cluster, replicates, seed
         As in `msm`.
 
     Returns
@@ -88,7 +89,7 @@ def effect(
         outcome_named(outcome, cohort.source.names), ((), *([(subgroup,)] if subgroup else [])), outcome
     )
     request = Request("effect", formula, last_only=True, kind=kind, leaving=leaving, stabilised=not adjust)
-    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed))
+    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval))
     check_positivity(analysis.protocol)
     cells, levels = _cells(analysis, subgroup)
     estimator: Estimator = Means(analysis.outcome, cells)
@@ -96,15 +97,19 @@ def effect(
         problem = _outcome_model(analysis, adjust)
         estimator = Augmented(problem, cells, analysis.target)
         analysis = analysis.noting(
-            [Note(f"The outcome model is {code(problem.design.formula.text)}.", "adjustment")]
+            [
+                Note(f"The outcome model is {code(problem.design.formula.text)}.", "adjustment"),
+                *name_held_columns(protocol, problem.design.formula),
+            ]
         )
     sample, arms = analysis.outcome.sample, response.arms
     sizes = cohort.total(lambda part: (cells.flags(part) & sample.uses(part)).sum(axis=1))
     means = analysis.inference.infer(estimator).only_where(sizes > 0)
+    means = analysis.as_proportions(means, lambda part: cells.flags(part) & sample.uses(part))
 
     starts, binary = range(0, cells.size, len(arms)), len(arms) == 2
     shown = [start + arm for start in starts for arm in ((1, 0) if binary else range(len(arms)))]
-    means, versus = means.linear(np.eye(cells.size)[shown]), [(0, 1)] if binary else arm_pairs(len(arms))
+    means, versus = means.take(shown), [(0, 1)] if binary else arm_pairs(len(arms))
     pairs = [(start + a, start + b) for start in starts for a, b in versus]
     labels = [scale if binary else f"{scale}: {arms[a]} against {arms[b]}" for _ in starts for a, b in versus]
     names = [f"{response.node.text} = {arms[j % len(arms)]}" for j in shown]

@@ -16,7 +16,7 @@ from counterpoise.estimators.durations import make_clock
 from counterpoise.estimators.product_limit import ProductLimit
 from counterpoise.formula.expression import column, outcome_named
 from counterpoise.formula.terms import Formula
-from counterpoise.inference.options import Options, Variance
+from counterpoise.inference.options import Interval, Options, Variance
 from counterpoise.protocol.outcomes import Request
 from counterpoise.protocol.positivity import check_positivity
 from counterpoise.weighting.weights import Weights, scheme_of
@@ -31,6 +31,7 @@ def kaplan_meier(
     *,
     times: Sequence[float] = (),
     leaving: Leaving | None = None,
+    interval: Interval = "corrected",
     variance: Variance = "stacked",
     cluster: str | None = None,
     replicates: int | None = None,
@@ -46,7 +47,7 @@ def kaplan_meier(
         comparison, such as ``"status == 2"``.
     times : list of float, optional
         Times to print. The last is the one for `.at()`, reports, `sensitivity` and `e_value`.
-    leaving, variance, cluster, replicates, seed
+    leaving, interval, variance, cluster, replicates, seed
         As in `msm`.
 
     Returns
@@ -73,12 +74,13 @@ def kaplan_meier(
         )
     formula = Formula(outcome_named(event, cohort.source.names), ((),), event)
     request = Request("kaplan_meier", formula, "binomial", duration=column(duration), leaving=leaving)
-    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed))
+    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval))
     check_positivity(protocol)
     clock = make_clock(cohort, analysis.outcome.sample, column(duration), analysis.outcome.values)
     grid, arms = duration_grid(clock, times, cohort.n_people), [*range(1, len(response.arms)), 0]
     estimator = ProductLimit(analysis.outcome, clock, protocol.ledger, arms, grid.reached)
     risks, sizes = analysis.inference.infer(estimator), numbers_at_risk(analysis, clock, arms, grid)
+    risks = analysis.as_proportions(risks, analysis.starting([np.array([arm]) for arm in arms]))
     hazards, _ = estimator.hazards(analysis.inference.original)
     return RiskCurves(
         analysis,

@@ -13,8 +13,10 @@ from counterpoise.effects.analysis import Estimated
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import OptionError
 from counterpoise.inference.estimates import Estimates
-from counterpoise.result import Array, estimates
+from counterpoise.inference.intervals import comparison_of, table_of
+from counterpoise.result import Array
 
+LOG_SCALE = "A ratio's std_error is on the log scale."
 Scale = Literal["difference", "ratio", "odds_ratio"]
 
 
@@ -32,6 +34,7 @@ class Effect(Estimated):
     @property
     def notes(self) -> tuple[str, ...]:
         own = ["n is how many people followed the strategy."] if self._model else []
+        own += [] if self._scale == "difference" else [LOG_SCALE]
         return self._notes_with(*self._means.compared(self._pairs, self._scale).notes, *own)
 
     @property
@@ -54,7 +57,7 @@ class Effect(Estimated):
         ]
         with style.canvas(ax, style.height_for(names) + 0.3) as ax:
             style.forest(ax, names, table, self._scale.replace("_", " "), self._scale != "difference")
-            ax.set_title(style.label(self._heading, 60))
+            ax.set_title(self._titled(style.label(self._heading, 60)))
             return ax.figure
 
 
@@ -73,11 +76,7 @@ def effect_table(
             f'scale="{scale}" needs {needs}, and these run from {np.nanmin(means.values):.4g} to '
             f'{np.nanmax(means.values):.4g}. Use "difference".'
         )
-    contrast = means.compared(pairs, scale)
-    top = estimates(names, means.values, means.std_errors).with_columns(
+    top = table_of(names, means).with_columns(
         p_value=pl.lit(None, pl.Float64), n=pl.Series(sizes, dtype=pl.Int64)
     )
-    return pl.concat(
-        [top, estimates(labels, contrast.values, contrast.std_errors, ratio=scale != "difference")],
-        how="diagonal",
-    )
+    return pl.concat([top, comparison_of(labels, means, pairs, scale)], how="diagonal")

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from counterpoise.effects.analysis import Analysis, Estimated, Leaving, open_analysis
+from counterpoise.effects.trust import doubt_linear_risks
 from counterpoise.engine.families import Family, Gaussian, LinearBinomial, LogBinomial, Logistic, Poisson
 from counterpoise.engine.solve import pose
 from counterpoise.entry import public, recorded
@@ -21,13 +22,14 @@ from counterpoise.formula.design import Coefficient
 from counterpoise.formula.expression import call, column
 from counterpoise.formula.terms import parse_formula
 from counterpoise.inference.estimates import Estimates
-from counterpoise.inference.options import Options, Variance
+from counterpoise.inference.intervals import table_of
+from counterpoise.inference.options import Interval, Options, Variance
 from counterpoise.models.checks import check_lags
-from counterpoise.notes import setting
+from counterpoise.notes import Note, setting
 from counterpoise.protocol.kinds import Kind
 from counterpoise.protocol.outcomes import Outcome, Request, filled_covariates
 from counterpoise.protocol.positivity import check_positivity
-from counterpoise.result import Array, estimates
+from counterpoise.result import Array
 from counterpoise.weighting.weights import Weights, scheme_of
 
 # Each family's links, the usual one first, with what a coefficient then is.
@@ -82,9 +84,7 @@ class Msm(Estimated):
 
     @cached_property
     def _table(self) -> pl.DataFrame:
-        return estimates(
-            [own.name for own in self._shown], self._coefficients.values, self._coefficients.std_errors
-        )
+        return table_of([own.name for own in self._shown], self._coefficients)
 
     def _ratios(self) -> pl.DataFrame:
         return self._table.with_columns(pl.col("estimate", "conf_low", "conf_high").exp())
@@ -124,7 +124,14 @@ class Msm(Estimated):
                 if blank
             ]:
                 notes.append(f"{text}: {listing(found, 10)}.")
+        if self._link != "identity":
+            notes.append("The estimate and its std_error are on the log scale.")
         return self._notes_with(*notes, *self._found.notes)
+
+    def _doubts(self) -> list[Note]:
+        analysis = self._analysis
+        linear = doubt_linear_risks(analysis.scheme, analysis.outcome) if self._link == "identity" else []
+        return [*super()._doubts(), *linear]
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the coefficients that do not belong to time alone, as ratios if they are logarithms."""
@@ -136,6 +143,7 @@ class Msm(Estimated):
         rows = (rows if rows.height else table).head(60)
         with style.canvas(ax, style.height_for(rows["term"].to_list())) as ax:
             style.forest(ax, rows["term"].to_list(), rows, self._scale.removeprefix("log "), is_ratio)
+            ax.set_title(self._titled(""))
             return ax.figure
 
 
@@ -151,6 +159,7 @@ def msm(
     duration: str | None = None,
     kind: Kind | None = None,
     leaving: Leaving | None = None,
+    interval: Interval = "corrected",
     variance: Variance = "stacked",
     cluster: str | None = None,
     replicates: int | None = None,
@@ -178,6 +187,9 @@ def msm(
     leaving : {"random"}, optional
         States that people who leave, or are dropped, without a censoring model do so at random. You are asked
         where they differ from those who stay.
+    interval : {"corrected", "wald"}
+        ``"corrected"`` intervals and p-values allow for small samples, heavy weights, few clusters and rare
+        outcomes. ``"wald"`` gives the estimate plus or minus 1.96 standard errors, as R does.
     variance : {"stacked", "robust", "bootstrap"}
         ``"stacked"`` allows for fitting the weight models; ``"robust"`` treats the weights as known.
     cluster : str, optional
@@ -224,7 +236,7 @@ def msm(
         kind=kind,
         leaving=leaving,
     )
-    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed))
+    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval))
     analysis = analysis.noting(protocol.response.coding)
     if family == "cox" and analysis.outcome.kind == "repeated":
         raise DesignError(

@@ -20,6 +20,7 @@ from counterpoise.estimators.durations import so_far
 from counterpoise.estimators.regression import Regression
 from counterpoise.estimators.risks import RisksByDuration, RisksByVisit
 from counterpoise.formula.sample import take_census
+from counterpoise.inference.options import Interval
 from counterpoise.notes import Note
 from counterpoise.protocol.positivity import check_positivity
 from counterpoise.protocol.strategies import Given, follows_any, needs_of, read_strategy
@@ -35,6 +36,7 @@ def risk_curves(
     strategies: Sequence[Given] | Mapping[str, Given] = ("always", "never"),
     *,
     times: Sequence[Any] = (),
+    interval: Interval | None = None,
 ) -> RiskCurves:
     """The risk of the event over time under each strategy, standardised over baseline covariates.
 
@@ -47,6 +49,8 @@ def risk_curves(
         A dict names them. The last is the reference for comparisons.
     times : list, optional
         Times to print. The last is the one for `.at()`, reports, `sensitivity` and `e_value`.
+    interval : {"corrected", "wald"}, optional
+        By default, the model's own.
 
     Returns
     -------
@@ -63,7 +67,7 @@ def risk_curves(
     10
     """
     expect(result, Msm, "a result from cp.msm")
-    analysis = analysis_of(result)
+    analysis = analysis_of(result).with_interval(interval)
     protocol, outcome = analysis.protocol, analysis.outcome
     shown = np.flatnonzero(outcome.census.by_time)
     if not outcome.is_hazard or outcome.request.family == "gaussian" or (np.diff(shown) > 1).any():
@@ -85,7 +89,7 @@ def risk_curves(
         raise OptionError("Give at least one strategy, and each only once.")
     world, regression = make_world(protocol, outcome), result._regression
     if isinstance(result._found, DesignError):
-        analysis, regression = _among_followers(result, courses)
+        analysis, regression = _among_followers(analysis, result, courses)
     analysis = analysis.noting([*late, *(note for strategy in followed for note in strategy.cautions)])
     inference, target = analysis.inference, analysis.target
     if isinstance(regression, CoxOnDurations):
@@ -104,13 +108,15 @@ def risk_curves(
             areas_of_periods(risks.values, grid),
             np.array([own.followers[[shown[0], *shown]] for own in followed]),
         )
+    risks = analysis.as_proportions(risks, analysis.starting(courses))
     heading = f"Risk of `{outcome.node.text}` {analysis.scheme.among}".strip()
     return RiskCurves(analysis, heading, names, grid, risks, areas, sizes, result)
 
 
-def _among_followers(result: Msm, courses: Sequence[Array]) -> tuple[Analysis, Regression]:
+def _among_followers(
+    analysis: Analysis, result: Msm, courses: Sequence[Array]
+) -> tuple[Analysis, Regression]:
     """Where another strategy lacks positivity, its rows must not inform the risks under these."""
-    analysis = analysis_of(result)
     ledger, outcome = analysis.protocol.ledger, analysis.outcome
     check_positivity(analysis.protocol, partial(needs_of, ledger, courses))
     sample = outcome.sample.within(partial(follows_any, ledger, courses))

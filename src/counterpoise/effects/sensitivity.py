@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from counterpoise.effects.analysis import Estimated, analysis_of
+from counterpoise.effects.analysis import Derived, Estimated, analysis_of
 from counterpoise.effects.curves import RiskCurves
-from counterpoise.effects.means import Effect
+from counterpoise.effects.means import LOG_SCALE, Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.entry import check_number, public, remake
 from counterpoise.errors import OptionError
 from counterpoise.models.roles import FROM_TREATMENT
-from counterpoise.result import Table
 from counterpoise.weighting.truncation import truncate
 from counterpoise.weighting.weights import Weights
 
@@ -44,7 +43,7 @@ def headline(result: Estimated) -> pl.DataFrame:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sensitivity(Table):
+class Sensitivity(Derived):
     """An estimate at several levels of truncation."""
 
     _scale: str = "estimate"
@@ -123,7 +122,8 @@ def sensitivity(
         "Truncation trades bias for precision. A large drift means that a few heavy rows carry the estimate."
     )
     scale = "estimate" if isinstance(result, RiskCurves) else result._scale.replace("_", " ")
-    return Sensitivity("The estimate across truncation levels", pl.concat(tables), [note], scale)
+    notes = [note, LOG_SCALE] if isinstance(result, Effect) and scale != "difference" else [note]
+    return Sensitivity(result, "The estimate across truncation levels", pl.concat(tables), notes, scale)
 
 
 def _truncated(level: float, made_from: Any) -> Any:

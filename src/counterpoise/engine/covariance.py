@@ -11,6 +11,7 @@ from scipy import sparse
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.engine.information import Inverse
+from counterpoise.engine.space import Space
 from counterpoise.errors import OptionError
 from counterpoise.result import Array
 
@@ -54,21 +55,17 @@ def check_sandwich(size: int) -> None:
         )
 
 
-def outer_sum(
-    cohort: Cohort, scores: Callable[[Partition], Array], clusters: Callable[[Partition], Array] | None = None
-) -> Array:
-    """The sum of u u' over people or their clusters. `scores` has a column for each person."""
-    if clusters is None:
-        return cohort.total(lambda part: (u := scores(part)) @ u.T)
-    keys, sums = np.empty(0, dtype=np.uint64), None
-    for own_keys, own_sums in cohort.map(lambda part: _sum_by(clusters(part), scores(part))):
-        keys, sums = _sum_by(
-            np.append(keys, own_keys), own_sums if sums is None else np.hstack([sums, own_sums])
-        )
-    assert sums is not None
-    return sums @ sums.T
+def outer_sum(cohort: Cohort, scores: Callable[[Partition], Array]) -> Array:
+    """The sum of u u' over people. `scores` has a column for each person."""
+    return cohort.total(lambda part: (u := scores(part)) @ u.T)
 
 
-def _sum_by(keys: Array, values: Array) -> tuple[Array, Array]:
-    distinct, position = np.unique(keys, return_inverse=True)
-    return distinct, np.array([np.bincount(position, row, len(distinct)) for row in values])
+def slope_covariances(space: Space, inverse: Inverse) -> dict[int, Array]:
+    """At each time that has rows, the inverse information of the slopes."""
+    times, width = np.flatnonzero(space.active).tolist(), space.k * space.q
+    slopes = np.zeros((len(times), width, space.size))
+    for own, time in zip(slopes, times, strict=True):
+        touched, values = space.at_time(time, np.eye(width))
+        own[:, touched] = values.T
+    whitened = inverse.whiten(slopes.reshape(-1, space.size)).reshape(slopes.shape)
+    return dict(zip(times, whitened @ whitened.transpose(0, 2, 1), strict=True))

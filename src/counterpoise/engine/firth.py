@@ -8,6 +8,7 @@ import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.engine.covariance import slope_covariances
 from counterpoise.engine.information import Inverse
 from counterpoise.engine.limits import structure
 from counterpoise.engine.newton import maximise
@@ -35,13 +36,7 @@ def solve_firth(cohort: Cohort, problem: Problem, near: Solution | None = None) 
         sums, inverse = plain(parameters)
         if inverse.rank < rank:  # a step so long that some rows lost all weight
             return sums._replace(value=-np.inf)
-        roots = {}
-        for time in np.flatnonzero(space.active).tolist():
-            touched, values = space.at_time(time, np.eye(space.q))
-            slopes = np.zeros((space.q, space.size))
-            slopes[:, touched] = values.T
-            whitened = inverse.whiten(slopes)
-            roots[time] = whitened @ whitened.T
+        roots = slope_covariances(space, inverse)
         extra = cohort.total(partial(_leverage_terms, problem, space.expand(parameters), roots))
         return Sums(sums.value + inverse.log_determinant() / 2, sums.score + extra.score, extra.information)
 

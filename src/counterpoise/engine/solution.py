@@ -26,10 +26,14 @@ class RowScores(NamedTuple):
     equations: Array
     values: Array
 
+    @property
+    def place(self) -> tuple[Array, Array | slice]:
+        """Where the values belong in an array of equations by people."""
+        return self.equations if isinstance(self.people, slice) else self.equations[:, None], self.people
+
     def add_to(self, totals: Array, factor: Array | None = None) -> None:
         """Add the values to their people's totals."""
-        equations = self.equations if isinstance(self.people, slice) else self.equations[:, None]
-        totals[equations, self.people] += self.values if factor is None else self.values * factor[self.rows]
+        totals[self.place] += self.values if factor is None else self.values * factor[self.rows]
 
 
 class Reported(NamedTuple):
@@ -70,9 +74,13 @@ class Solution:
 
     def residuals(self, part: Partition) -> Array:
         """Each row's weighted gradient in its linear predictors."""
+        return self.derivatives(part)[0]
+
+    def derivatives(self, part: Partition) -> tuple[Array, Array]:
+        """That gradient, and each row's weighted curvature."""
         y, weights = self.problem.data(part)
-        residual = self.problem.family.terms(self.eta(part), y).residual
-        return residual if weights is None else residual * weights
+        _, residual, curvature = self.problem.family.terms(self.eta(part), y)
+        return (residual, curvature) if weights is None else (residual * weights, curvature * weights)
 
     def row_scores(self, part: Partition) -> Iterator[RowScores]:
         """The rows' gradients, from the last time to the first."""

@@ -16,6 +16,7 @@ from counterpoise.estimators.means import ArmCells
 from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.matrix import Matrix
 from counterpoise.inference.estimator import Draw, Equations, Linear, Solved, on_rows
+from counterpoise.inference.leverage import Reach, reach_of
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Weighing
 from counterpoise.weighting.scheme import Target
@@ -61,7 +62,13 @@ class Augmented:
                 return np.asarray((spread + directions @ solution.person_scores(part)) * scale[:, None])
 
             scores = partial(on_rows, solution.problem.design.sample, halves.residuals)
-            return Linear(Equations(scores, len(means), halves.weighing), np.diag(scale), direct)
+            # It is the outcome model that fits the residuals, and it is not weighted.
+            in_model = draw.cohort.total(lambda part: halves.cells.flags(part) @ halves.counts(part))
+            shares, reach = self.cells.shares(halves.counts, in_model), reach_of(draw.cohort, solution)
+            gains = partial(halves.gains, reach) if reach else None
+            return Linear(
+                Equations(scores, len(means), halves.weighing, shares, gains), np.diag(scale), direct
+            )
 
         return Solved(means, linearise)
 
@@ -108,6 +115,15 @@ class _Halves:
         problem = self.solution.problem
         y = part.spread(problem.design.sample.rows(part), problem.data(part)[0])
         return np.asarray(self.cells.flags(part) * self.weighing.values(part) * (y - self.predictions(part)))
+
+    def counts(self, part: Partition) -> Array:
+        """How much each row counts in the outcome model."""
+        return np.where(self.solution.problem.design.sample.uses(part), self.weighing.base(part), 0)
+
+    def gains(self, reach: Reach, part: Partition) -> Array:
+        """How much larger each residual would be if the outcome model had not seen its row."""
+        gain, _ = reach.gains(part, self.solution.derivatives(part)[1])
+        return part.spread(self.solution.problem.design.sample.rows(part), gain, 1)
 
     def sums(self, part: Partition) -> tuple[Array, Array]:
         """The totals, and the targets' sizes."""

@@ -19,7 +19,8 @@ from counterpoise.engine.solve import solve
 from counterpoise.errors import FitError
 from counterpoise.estimators.durations import Clock, from_then_on, so_far
 from counterpoise.estimators.regression import Regression
-from counterpoise.inference.estimator import Draw
+from counterpoise.inference.estimator import Draw, Equations
+from counterpoise.inference.leverage import Curvature, predictors_of
 from counterpoise.inference.stacked import Equation
 from counterpoise.result import Array
 
@@ -64,8 +65,12 @@ class CoxOnDurations(Regression):
         solution = self.fit(draw)
         return _risk_sets(draw.cohort, self.weighted(solution.problem, draw), self.clock, solution.parameters)
 
-    def scores(self, draw: Draw) -> Equation:
-        return cox_equation(self.risk_sets(draw), self.fit(draw))
+    def make_equations(self, draw: Draw, stops: Array | None = None) -> Equations:
+        """The weighted score residuals; and the cumulative hazard's, after each of `stops` event times."""
+        solution, sets = self.fit(draw), self.risk_sets(draw)
+        size = solution.problem.space.size + (0 if stops is None else len(stops))
+        leverage = Curvature(solution.inverse, partial(_centred_predictors, sets, solution))
+        return Equations(_scores(sets, solution, stops), size, draw.weighing, leverage)
 
     def maximise(self, cohort: Cohort, problem: Problem, near: Solution | None) -> Solution:
         start = near.parameters if near else np.zeros(problem.space.size)
@@ -101,8 +106,19 @@ class CoxOnDurations(Regression):
         )
 
 
-def cox_equation(sets: RiskSets, solution: Solution, grid: Array | None = None) -> Equation:
-    """The weighted score residuals; with `grid`, also the cumulative hazard's at those event times."""
+def _centred_predictors(
+    sets: RiskSets, solution: Solution, part: Partition
+) -> Iterator[tuple[RowScores, Array]]:
+    """Each person's predictors less the mean of their risk sets, and their expected number of events."""
+    cumulative, drift = so_far(sets.hazard), so_far(sets.means * sets.hazard)
+    blocks = solution.problem.design.matrix(part).blocks
+    for block, (predictors, curvature) in zip(blocks, predictors_of(solution, part), strict=True):
+        reached = sets.clock.reached(part)[block.rows]
+        means = drift[:, reached] / np.maximum(cumulative[reached], 1e-300)
+        yield predictors._replace(values=predictors.values - means), curvature * cumulative[reached]
+
+
+def _scores(sets: RiskSets, solution: Solution, grid: Array | None) -> Equation:
     cumulative, drift, noise = (
         so_far(sets.hazard),
         so_far(sets.means * sets.hazard),

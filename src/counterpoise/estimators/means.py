@@ -10,6 +10,7 @@ import numpy as np
 from counterpoise.data.partition import Partition
 from counterpoise.engine.problem import RowValues
 from counterpoise.inference.estimator import Draw, Equations, Linear, Solved, on_rows
+from counterpoise.inference.leverage import Shares
 from counterpoise.protocol.ledger import Ledger
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.result import Array
@@ -38,6 +39,15 @@ class ArmCells:
             self.groups(part) * self.n_arms + self.ledger.arms(part) == np.arange(self.size)[:, None]
         )
 
+    def shares(self, weights: RowValues, sizes: Array) -> Shares:
+        """Each person's share of each cell, given the cells' total weights."""
+
+        def of(part: Partition) -> Array:
+            share = part.sum_by_person(part.rows, weights(part)) / np.maximum(sizes, 1e-300)[:, None]
+            return np.asarray(self.flags(part)[:, part.first_rows] * share)
+
+        return Shares(of)
+
 
 @dataclass(frozen=True, eq=False)
 class Means:
@@ -64,6 +74,8 @@ class Means:
             deviations = (self._values(part) - means[:, None]) / sizes[:, None]
             return np.where(self.cells.flags(part), deviations * weighing.values(part), 0)
 
-        return Solved(
-            means, lambda: Linear(Equations(partial(on_rows, sample, scores), len(means), weighing))
-        )
+        def linearise() -> Linear:
+            shares = self.cells.shares(lambda part: weighing.values(part) * sample.uses(part), sizes)
+            return Linear(Equations(partial(on_rows, sample, scores), len(means), weighing, shares))
+
+        return Solved(means, linearise)

@@ -12,6 +12,7 @@ from counterpoise.engine.solution import RowScores
 from counterpoise.estimators.durations import Clock, from_then_on, so_far
 from counterpoise.formula.matrix import pieces
 from counterpoise.inference.estimator import Draw, Equations, Linear, Solved
+from counterpoise.inference.leverage import Shares
 from counterpoise.protocol.ledger import Ledger
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.result import Array
@@ -68,4 +69,19 @@ class ProductLimit:
                         residual,
                     )
 
-        return Solved(1 - survival.ravel(), lambda: Linear(Equations(scores, survival.size, weighing)))
+        # A person's share of each risk set counts by how much that set adds to the variance.
+        held = so_far(hazard / survivors / at_risk)
+
+        def shares(part: Partition) -> Array:
+            rows, found = self.clock.sample.rows(part), np.zeros((len(self.arms), n_times, part.n_people))
+            for i, w in enumerate(self._by_arm(weighing, part)):
+                own = np.flatnonzero(w)
+                until = np.minimum(held[i, self.clock.reached(part)[own]], held[i, self.reached, None])
+                found[i][:, rows.person[own]] = (
+                    until * w[own] / np.maximum(noise[i, self.reached, None], 1e-300)
+                )
+            return found.reshape(survival.size, -1)
+
+        return Solved(
+            1 - survival.ravel(), lambda: Linear(Equations(scores, survival.size, weighing, Shares(shares)))
+        )

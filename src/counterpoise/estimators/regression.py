@@ -13,7 +13,7 @@ from counterpoise.engine.problem import Problem
 from counterpoise.engine.solution import Reported, Solution
 from counterpoise.engine.solve import solve
 from counterpoise.inference.estimator import Draw, Equations, Linear, Solved
-from counterpoise.inference.stacked import Equation
+from counterpoise.inference.leverage import Curvature, predictors_of
 from counterpoise.models.checks import refuse_separation
 from counterpoise.result import Array
 
@@ -47,14 +47,15 @@ class Regression:
         """Solve the model's own equations."""
         return solve(cohort, problem, near)
 
-    def scores(self, draw: Draw) -> Equation:
+    def make_equations(self, draw: Draw) -> Equations:
         """The model's weighted scores."""
-        return self.fit(draw).row_scores
+        solution = self.fit(draw)
+        leverage = Curvature(solution.inverse, partial(predictors_of, solution))
+        return Equations(solution.row_scores, self.problem.space.size, draw.weighing, leverage)
 
     def equations(self, draw: Draw) -> Equations:
-        """Those scores as equations, which whatever is computed from this fit shares."""
-        size = self.problem.space.size
-        return draw.remember((self, "equations"), lambda: Equations(self.scores(draw), size, draw.weighing))
+        """Those equations, which whatever is computed from this fit shares."""
+        return draw.remember((self, "equations"), partial(self.make_equations, draw))
 
     def reported(self, draw: Draw) -> Reported:
         """The coefficients as contrasts of the working parameters."""

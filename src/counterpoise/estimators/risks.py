@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.estimators.cox import CoxOnDurations, cox_equation
+from counterpoise.estimators.cox import CoxOnDurations
 from counterpoise.estimators.durations import so_far
 from counterpoise.estimators.standardised import Predict, Prediction, Standardised
 from counterpoise.formula.matrix import Matrix
-from counterpoise.inference.estimator import Draw, Equations, Linear
+from counterpoise.inference.estimator import Draw, Linear
 from counterpoise.result import Array
 
 _LAST_STEPS = 30  # with few left at risk the hazard's steps are large, so each is taken on its own
@@ -99,7 +99,7 @@ class RisksByDuration(Standardised):
         solution, sets = self.regression.fit(draw), self.regression.risk_sets(draw)
         in_slopes, in_hazard = np.hsplit(gradient, [solution.problem.space.size])
         drift = so_far(sets.means * sets.hazard)[:, self._stops].T
-        equations = Equations(cox_equation(sets, solution, self._stops), gradient.shape[1], draw.weighing)
+        equations = self.regression.make_equations(draw, self._stops)
         return Linear(
             equations, np.hstack([solution.inverse.solve(in_slopes - in_hazard @ drift), in_hazard])
         )

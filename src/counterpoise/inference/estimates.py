@@ -12,6 +12,40 @@ from counterpoise.errors import count
 from counterpoise.result import Array
 
 MOST_FAILURES = 0.1  # the share of bootstrap replicates that may give no value
+# Satterthwaite has 2. A sample's tails are on average lighter than its population's, so fewer degrees are
+# due.
+STEADINESS = 1.25
+
+
+class SmallSample(NamedTuple):
+    """The covariance with each unit left out in turn, and the influences (columns) of the heaviest units."""
+
+    covariance: Array
+    heaviest: Array
+    units: int
+
+    def stretches(self) -> tuple[Array, Array]:
+        """How much further an interval must reach below and above, where the influences are skewed.
+
+        A sample that lacks the long tail has both a short estimate and a small standard error. The shift
+        is the first term of the Edgeworth expansion, and the other side gives up only a little.
+        """
+        with np.errstate(all="ignore"):
+            skewness = np.nan_to_num((self.heaviest**3).sum(axis=1) / np.diag(self.covariance) ** 1.5)
+        shift = 0.75 * np.clip(skewness, -1, 1)
+        return np.maximum(1 - shift, 0.95), np.maximum(1 + shift, 0.95)
+
+    def degrees_of_freedom(self) -> Array:
+        """After Satterthwaite: in proportion to a variance's square, over its own variance."""
+        variance, squares = np.diag(self.covariance), self.heaviest**2
+        rest = np.maximum(variance - squares.sum(axis=1), 0)
+        # The other units are many and light, and are taken to be normal.
+        fourth = (squares**2).sum(axis=1) + 3 * rest**2 / max(self.units - squares.shape[1], 3)
+        with np.errstate(all="ignore"):
+            degrees = np.nan_to_num(
+                STEADINESS * variance**2 / np.maximum(fourth - variance**2 / self.units, 0), nan=np.inf
+            )
+        return np.asarray(np.clip(degrees, 1, max(self.units - 1, 1)))
 
 
 class Estimates(NamedTuple):
@@ -21,16 +55,27 @@ class Estimates(NamedTuple):
     covariance: Array | None = None
     draws: Array | None = None
     remarks: tuple[str, ...] = ()
+    small_sample: SmallSample | None = None  # None for Wald intervals
+    trials: Array | None = None  # if the values are proportions: the effective number of people behind each
 
     def linear(self, matrix: Any, shift: Array | float = 0) -> Estimates:
         """Linear combinations plus constants, which are NaN only if a value that they use is."""
         rows = sparse.csr_array(matrix, copy=True)
         rows.eliminate_zeros()
+        small = self.small_sample
         return self._replace(
+            small_sample=small
+            and SmallSample(rows @ (rows @ small.covariance).T, rows @ small.heaviest, small.units),
+            trials=None,
             values=rows @ self.values + shift,
             covariance=None if self.covariance is None else rows @ (rows @ self.covariance).T,
             draws=None if self.draws is None else (rows @ self.draws.T).T + shift,
         )
+
+    def take(self, positions: Sequence[int] | Array) -> Estimates:
+        """Some of the values."""
+        chosen = self.linear(sparse.eye_array(len(self.values), format="csr")[positions])
+        return chosen._replace(trials=None if self.trials is None else self.trials[positions])
 
     def log(self, odds: bool = False) -> Estimates:
         """Logarithms or log odds; NaN where there is none."""

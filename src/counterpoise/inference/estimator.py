@@ -14,6 +14,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.engine.problem import RowValues
 from counterpoise.engine.solution import RowScores
 from counterpoise.formula.sample import Sample
+from counterpoise.inference.leverage import Leverage
 from counterpoise.inference.stacked import Equation
 from counterpoise.models.fitted import Resample
 from counterpoise.result import Array
@@ -67,6 +68,8 @@ class Equations:
     scores: Equation
     size: int
     weighing: Weighing
+    leverage: Leverage
+    gains: RowValues | None = None  # how each row's score would grow if a further model had not seen it
 
 
 class Linear(NamedTuple):

@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple
 
 from counterpoise.entry import check_number
 from counterpoise.errors import OptionError
-from counterpoise.inference.units import check_cluster
+from counterpoise.inference.units import FEW_CLUSTERS, check_cluster
 from counterpoise.notes import Note
 from counterpoise.weighting.scheme import Scheme
 
 Variance = Literal["stacked", "robust", "bootstrap"]
+Interval = Literal["corrected", "wald"]
+_TOO_FEW_CLUSTERS = 6
 
 
 class Options(NamedTuple):
@@ -20,6 +22,7 @@ class Options(NamedTuple):
     cluster: str | None = None
     replicates: int | None = None
     seed: int | None = None
+    interval: Interval = "corrected"
 
 
 class Plan(NamedTuple):
@@ -30,13 +33,18 @@ class Plan(NamedTuple):
     by_set: bool
     replicates: int
     seed: int
+    options: Options
     description: str
     cautions: list[Note]
+
+    @property
+    def corrected(self) -> bool:
+        return self.options.interval == "corrected"
 
 
 def make_plan(scheme: Scheme, options: Options) -> Plan:
     """Check the options against the weights."""
-    variance, cluster, replicates, seed = options
+    variance, cluster, replicates, seed, interval = options
     if variance != "bootstrap" and (replicates is not None or seed is not None):
         raise OptionError('replicates= and seed= apply only to variance="bootstrap". Leave them out.')
     replicates, seed = 500 if replicates is None else replicates, seed or 0
@@ -44,7 +52,13 @@ def make_plan(scheme: Scheme, options: Options) -> Plan:
     check_number("seed", seed, 0, 2**62, whole=True)
     unit, by_set, cautions = "person", False, list[Note]()
     if cluster is not None:
-        unit, cautions = f"`{cluster}`", check_cluster(scheme, cluster)
+        unit, n = f"`{cluster}`", check_cluster(scheme, cluster)
+        if n < (_TOO_FEW_CLUSTERS if interval == "corrected" else FEW_CLUSTERS):
+            text = (
+                f"`{cluster}` has only {n} clusters, so the interval cannot be trusted. "
+                f"If the treatment varies within them, put C({cluster}) in the models instead."
+            )
+            cautions.append(Note(text, "variance", "problem" if n < _TOO_FEW_CLUSTERS else "warning"))
     elif scheme.matched is not None:
         reused = bool((scheme.matched.shares != 1).any())
         by_set = variance == "stacked" or not reused
@@ -68,4 +82,6 @@ def make_plan(scheme: Scheme, options: Options) -> Plan:
         description += f" The stacked variance has no meaning for {scheme.unstackable}."
     if kind == "robust" and any(source.fitted.learners for source in scheme.protocol.sources):
         description += " They cover neither the learner's own variability nor its bias."
-    return Plan(kind, cluster, by_set, replicates, seed, description, cautions)
+    if interval == "corrected":
+        description += " Intervals and p-values allow for small samples and heavy weights."
+    return Plan(kind, cluster, by_set, replicates, seed, options, description, cautions)

@@ -10,15 +10,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.engine.problem import RowValues
 from counterpoise.engine.solution import RowScores
 from counterpoise.formula.matrix import Block
+from counterpoise.inference.leverage import Reach, reach_of
 from counterpoise.models.spreads import slopes_of_log_variances
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Dependence
@@ -26,42 +29,73 @@ from counterpoise.weighting.recipes import Dependence
 Equation = Callable[[Partition], Iterator[RowScores]]  # weighted scores, from the last time to the first
 
 
-class Influence(NamedTuple):
-    """Each person's (columns) influence on some quantities (rows), and what smoothing costs in variance."""
+class _Path(NamedTuple):
+    """How one weight model passes each person's influence on to the equations."""
 
-    of: Callable[[Partition], Array]
+    dependence: Dependence
+    directions: Array
+    in_spread: Array
+    reach: Reach | None
+
+
+@dataclass(frozen=True, eq=False)
+class Influence:
+    """Each person's influence on some equations, and what smoothing costs in variance."""
+
+    equation: Equation
+    size: int
+    paths: list[_Path]
     smoothing: Array
     inflation: float
+    left_out: bool
+    gains: RowValues | None
 
-    def through(self, directions: Array, direct: Callable[[Partition], Array | float]) -> Influence:
-        """The influence on linear combinations of the quantities, with each person's direct part added."""
-        own = self.of
-        return self._replace(
-            of=lambda part: directions @ own(part) + direct(part),
-            smoothing=directions @ self.smoothing @ directions.T,
-        )
+    def of(self, part: Partition) -> Array:
+        """Equations by people: plainly, and perhaps with each person left out of the weight models."""
+        totals, rises = np.zeros((1 + self.left_out, self.size, part.n_people)), []
+        for path in self.paths:
+            rises += _through_model(path, part, totals)
+        if self.gains is not None:
+            rises.append(self.gains(part) - 1)
+        rise = reduce(np.add, rises) if rises else None
+        for scores in self.equation(part):
+            scores.add_to(totals[0])
+            if rise is not None:
+                scores.add_to(totals[1], rise)
+        totals[1:] += totals[0]
+        return totals
 
 
 def stacked_influence(
-    cohort: Cohort, dependences: list[Dependence], equation: Equation, size: int
+    cohort: Cohort,
+    dependences: list[Dependence],
+    equation: Equation,
+    size: int,
+    *,
+    left_out: bool = False,
+    gains: RowValues | None = None,
 ) -> Influence:
     """The influence function of `size` equations. Without dependences, the weights count as known."""
-    corrections, smoothing, inflation = [], np.zeros((size, size)), 1.0
+    paths, smoothing, inflation = [], np.zeros((size, size)), 1.0
     derivatives = cohort.total(partial(_derivatives, dependences, equation, size)) if dependences else ()
     for dependence, (derivative, in_spread) in zip(dependences, derivatives, strict=True):
-        solution = dependence.factor.fitted.solution
-        assert solution is not None
-        if spreads := dependence.factor.fitted.spreads:
-            derivative = derivative + in_spread @ slopes_of_log_variances(cohort, solution, spreads)
-        directions = solution.inverse.solve(derivative)
-        corrections.append((dependence, directions, in_spread))
-        if penalised := dependence.factor.fitted.smoothing:
+        fitted = dependence.factor.fitted
+        assert fitted.solution is not None
+        if fitted.spreads:
+            derivative = derivative + in_spread @ slopes_of_log_variances(
+                cohort, fitted.solution, fitted.spreads
+            )
+        directions = fitted.solution.inverse.solve(derivative)
+        # A numerator moves all weights of a kind alike, which changes no estimate much.
+        reach = reach_of(cohort, fitted.solution) if left_out and dependence.factor.power < 0 else None
+        paths.append(_Path(dependence, directions, in_spread, reach))
+        if penalised := fitted.smoothing:
             # A penalty steadies the slopes by biasing them. Read as a prior, it says how large that bias is.
             smoothing += directions @ penalised.penalty @ directions.T
             # Smoothing is used where people are few. D then fits their scores partly by chance, as a
             # regression does, and takes too much off the variance.
             inflation += penalised.total_degrees / cohort.n_people
-    return Influence(partial(_influence, corrections, equation, size), smoothing, inflation)
+    return Influence(equation, size, paths, smoothing, inflation, left_out, gains if left_out else None)
 
 
 def _derivatives(
@@ -118,21 +152,29 @@ class _Accumulator:
                     self.in_spread[:, group] += own @ (slope * (groups == group))
 
 
-def _influence(
-    corrections: list[tuple[Dependence, Array, Array]], equation: Equation, size: int, part: Partition
-) -> Array:
-    totals = np.zeros((size, part.n_people))
-    for scores in equation(part):
-        scores.add_to(totals)
-    for dependence, directions, in_spread in corrections:
-        solution = dependence.factor.fitted.solution
-        assert solution is not None
-        matrix, slopes = solution.problem.design.matrix(part), solution.problem.space.expand(directions)
-        residuals, spread = solution.residuals(part), dependence.factor.spread_terms(part)
-        for block in matrix.blocks:
-            people = matrix.rows.people(block.rows)
-            for k, residual in enumerate(residuals[:, block.rows]):
-                totals[:, people] += block.combine(slopes[block.time, :, k], residual)
-            if spread:
-                totals[:, people] += in_spread[:, spread.groups[block.rows]] * spread.influence[block.rows]
-    return totals
+def _through_model(path: _Path, part: Partition, totals: Array) -> list[Array]:
+    """Add each person's influence through a model. Return how their weights rise if it leaves them out."""
+    dependence, factor = path.dependence, path.dependence.factor
+    solution = factor.fitted.solution
+    assert solution is not None
+    matrix, slopes = solution.problem.design.matrix(part), solution.problem.space.expand(path.directions)
+    (residuals, curvature), spread = solution.derivatives(part), factor.spread_terms(part)
+    gain, moved = path.reach.gains(part, curvature) if path.reach else (None, None)
+    for block in matrix.blocks:
+        people = matrix.rows.people(block.rows)
+        for k, residual in enumerate(residuals[:, block.rows]):
+            own = block.combine(slopes[block.time, :, k], residual)
+            totals[0][:, people] += own
+            if gain is not None:
+                own *= gain[block.rows] - 1
+                totals[1][:, people] += own
+        if spread:
+            totals[0][:, people] += (
+                path.in_spread[:, spread.groups[block.rows]] * spread.influence[block.rows]
+            )
+    if moved is None:
+        return []
+    rise = part.cum(part.spread(matrix.rows, -(factor.slope(part) * residuals).sum(axis=0) * moved))
+    for truncation in dependence.truncations:
+        rise[truncation.clipped(part)] = 0
+    return [part.lag(rise) if dependence.delayed else rise]

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import polars as pl
 from scipy.special import pdtr
 
+from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.stores import hash_ids, mix
+from counterpoise.engine.problem import RowValues
 from counterpoise.errors import EXAMPLE, DataError, OptionError, count
-from counterpoise.notes import Note, caution
 from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
 from counterpoise.weighting.scheme import Scheme
 
-_FEW_CLUSTERS = 30
+FEW_CLUSTERS = 30
 _POISSON_STEPS = (pdtr(np.arange(16), 1) * 2.0**53).astype(np.uint64)
 
 
@@ -46,8 +48,8 @@ def cluster_keys(cluster: str | None, part: Partition) -> Array:
     return hash_ids(pl.Series(values))
 
 
-def check_cluster(scheme: Scheme, name: str) -> list[Note]:
-    """Refuse a column that cannot group people, and warn if it makes few groups."""
+def check_cluster(scheme: Scheme, name: str) -> int:
+    """Refuse a column that cannot group people. Return how many clusters it makes, if they are few."""
     cohort, matched, weighing = scheme.cohort, scheme.matched, scheme.weighing
     if name == cohort.time:
         raise OptionError(
@@ -61,7 +63,7 @@ def check_cluster(scheme: Scheme, name: str) -> list[Note]:
 
     def some_keys(part: Partition) -> set[int]:
         counted = part.sum_by_person(part.rows, weighing.values(part)) > 0
-        return set(np.unique(cluster_keys(name, part)[counted])[:_FEW_CLUSTERS].tolist())
+        return set(np.unique(cluster_keys(name, part)[counted])[:FEW_CLUSTERS].tolist())
 
     n, example = cohort.find(unusable)
     if n:
@@ -77,5 +79,20 @@ def check_cluster(scheme: Scheme, name: str) -> list[Note]:
     n = len(cohort.total(some_keys))
     if n < 2:
         raise DataError(f"`{name}` has one value, and a variance needs several clusters. Leave cluster= out.")
-    text = f"`{name}` has only {n} clusters, so the standard errors are likely to be too small."
-    return [caution(text, "variance")] if n < _FEW_CLUSTERS else []
+    return n
+
+
+def sum_by_cluster(cohort: Cohort, cluster: str, values: RowValues) -> tuple[Array, Array]:
+    """The clusters' keys in order, and their sums of some values whose last axis is people."""
+
+    def summed(keys: Array, values: Array) -> tuple[Array, Array]:
+        distinct, position = np.unique(keys, return_inverse=True)
+        sums = [np.bincount(position, row, len(distinct)) for row in values.reshape(-1, len(keys))]
+        return distinct, np.reshape(sums, (*values.shape[:-1], len(distinct)))
+
+    return reduce(
+        lambda first, second: summed(
+            np.append(first[0], second[0]), np.concatenate([first[1], second[1]], axis=-1)
+        ),
+        cohort.map(lambda part: summed(cluster_keys(cluster, part), values(part))),
+    )

@@ -10,11 +10,13 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.engine.problem import RowValues
-from counterpoise.errors import DesignError
+from counterpoise.errors import DesignError, listing
 from counterpoise.formula.expression import Node
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.roles import FIXED, Role, follows_from, history_keys
+from counterpoise.notes import Note
+from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
@@ -44,6 +46,34 @@ def check_outcome_columns(protocol: Protocol, roles: Mapping[Node, Role], last_o
             "the future. Write the treatment so far in the formula, as in "
             f"I(cum({protocol.main.response.source}) > 0)."
         )
+
+
+def check_baseline_outcome(protocol: Protocol, outcome: Outcome) -> None:
+    """Refuse to take the first outcome both as a result of the first treatment and as prior to it."""
+    ledger, sample, node = protocol.ledger, outcome.sample, outcome.node
+    for atom in outcome.formula.atoms:
+        if atom.op != "baseline" or not set(node.columns) <= set(atom.columns):
+            continue
+        if protocol.cohort.find(lambda part: part.is_first() & sample.uses(part) & ledger.decides(part))[0]:
+            raise DesignError(
+                f"Within a row the outcome follows the treatment, so `{atom.text}` is a result of the first "
+                "treatment, and adjusting for it biases the estimate. Leave it out. If the outcome is "
+                "measured before the treatment, move each one to the row before, and keep the first as a "
+                "column of its own."
+            )
+
+
+def name_held_columns(protocol: Protocol, formula: Formula) -> list[Note]:
+    """Name the fixed columns that only the user's word puts before the treatment."""
+    unvouched = _unvouched(protocol, protocol.roles(formula.atoms))
+    if not unvouched:
+        return []
+    names = listing([f"`{node.text}`" for node in unvouched], 10)
+    text = (
+        f"Taken to come before the treatment, although no treatment model holds it: {names}. Anything that "
+        "the treatment affects would bias the estimate."
+    )
+    return [Note(text, "outcome model")]
 
 
 def check_held_fixed(protocol: Protocol, formula: Formula, declared: bool = False) -> None:

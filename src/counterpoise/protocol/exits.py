@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
-from counterpoise.data.status import Status
+from counterpoise.data.status import Status, first_reason
+from counterpoise.data.stores import hash_ids, mix
 from counterpoise.errors import EXAMPLE, DesignError, count
 from counterpoise.formula.expression import Node
 from counterpoise.formula.sample import Sample
@@ -19,6 +21,7 @@ from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.result import Array
 
+_SPANS = 12
 _RISK_BAND = 0.25  # on the logit of a dropout model's chance, within which rows are compared
 
 
@@ -44,12 +47,12 @@ def unmodelled_exits(ledger: Ledger, counted: Sample, event: Node | None, part: 
 
 def _dropped(ledger: Ledger, counted: Sample, event: Node | None, part: Partition) -> Exits:
     """Who is cut for a missing value, to be judged by the rest of that row."""
-    incomplete, strata = ledger.status(part) == Status.MISSING_VALUE, part.rows.time
-    rows = (
-        ledger.starts(part)
-        | (incomplete & part.is_first())
-        | part.lag(_goes_on(ledger, counted, event, part), False)
-    )
+    cuts = first_reason([fitted.sample.status(part) for fitted in ledger.models if fitted.sample.can_cut])
+    status, strata = ledger.status(part), part.rows.time
+    incomplete = (status == Status.MISSING_VALUE) & (cuts == Status.MISSING_VALUE)
+    # Those whom a design leaves out were still complete, and so belong in the comparison.
+    reached = incomplete | np.isin(status, (Status.ANALYSED, Status.LOST, Status.UNMATCHED))
+    rows = (reached & (part.cum(reached) == 1)) | part.lag(_goes_on(ledger, counted, event, part), False)
     for fitted in ledger.dropouts:
         risk = part.lag(part.spread(fitted.sample.rows(part), np.clip(fitted.eta(part)[0], -12, 12)))
         strata = strata * 128 + np.floor(risk / _RISK_BAND).astype(int)
@@ -119,3 +122,50 @@ def check_losses_on_durations(protocol: Protocol, duration: Node) -> None:
 
 def _lost_later(fitted: Fitted, duration: Node, part: Partition) -> Array:
     return np.asarray(fitted.happens(part) & (fitted.sample.scope(part).number(duration) > 0))
+
+
+def doubt_assumed_ends(protocol: Protocol, outcome: Outcome) -> list[Note]:
+    """Problems with ends of follow-up that need no model, but that evidently depend on something."""
+    if outcome.request.leaving == "random":
+        return []
+    if outcome.request.duration is not None:
+        exits, what = _censored(protocol, outcome), "When follow-up ends without the event"
+    elif protocol.cohort.enrolment.end:
+        exits, what = partial(_planned, outcome), "The planned end of follow-up"
+    else:
+        return []
+    sizes = count_exits(protocol.cohort, exits)
+    link = sizes[0] and strongest_link(
+        protocol, outcome, exits, sizes, (protocol.treatment, outcome.node if outcome.is_hazard else None)
+    )
+    text = (
+        f"{what} depends on {link}. If that bears on the outcome and is not in the outcome model, the "
+        "estimate is biased. With a row for each person and period, fit `dropout(...) ~ ...` and multiply "
+        "in its censoring weights. To assume that it is harmless, "
+        f"{setting(outcome.request.function, leaving='random')}."
+    )
+    return [Note(text, "follow-up", "problem")] if link else []
+
+
+def _planned(outcome: Outcome, part: Partition) -> Exits:
+    rows = outcome.counted.uses(part) & (part.rows.time < len(part.times) - 1)
+    if outcome.kind == "event":
+        rows &= outcome.counted.scope(part).number(outcome.node) != 1
+    return Exits(rows, rows & part.planned_ends, part.rows.time)
+
+
+def _censored(protocol: Protocol, outcome: Outcome) -> Callable[[Partition], Exits]:
+    """Durations are cut into spans, and each person is judged in one of them, drawn by lot."""
+    sample, duration = outcome.sample, outcome.request.duration
+    assert duration is not None
+    longest = max(protocol.cohort.map(lambda part: sample.numbers(duration, part).max(initial=0)))
+
+    def exits(part: Partition) -> Exits:
+        scope, used = sample.scope(part), sample.uses(part)
+        span = np.floor(np.where(used, scope.number(duration), 0) / max(longest, 1e-300) * _SPANS).astype(int)
+        lot = (mix(hash_ids(part.layout.ids)) % np.uint64(_SPANS - 1)).astype(int)[part.rows.person]
+        control = used & (span > lot)
+        censored = used & (span == lot) & (scope.number(outcome.node) == 0)
+        return Exits(control | censored, censored, lot)
+
+    return exits

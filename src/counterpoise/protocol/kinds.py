@@ -99,9 +99,14 @@ def settle_kind(outcome: Node, pattern: Pattern, stated: Kind | None, last_only:
     if not pattern.ends_follow_up and (pattern.recurs or (last_only and not pattern.falls)):
         return "repeated"
     n, example = tally(pattern.after_event)
+    sign = (
+        "follow-up often ends there"
+        if pattern.ends_follow_up
+        else "it does not come and go as a repeated outcome does"
+    )
     raise DesignError(
-        f"{count(n, 'row comes', 'rows come')} after the person's `{name}` is 1{EXAMPLE}, yet it does not "
-        "come and go as a repeated outcome does. If it is an event that ends follow-up, "
+        f"{count(n, 'row comes', 'rows come')} after the person's `{name}` is 1{EXAMPLE}, yet {sign}. "
+        "If it is an event that ends follow-up, "
         f"{setting(function, kind='event')}, and those rows are left out. If it is measured afresh at each "
         f"time, {setting(function, kind='repeated')}.",
         example,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.stores import hash_ids, mix
-from counterpoise.formula.expression import call
+from counterpoise.formula.expression import Node, call
 from counterpoise.models.variables import Variable, describe_variables
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.protocol import Protocol
@@ -38,7 +38,11 @@ def count_exits(cohort: Cohort, exits: Callable[[Partition], Exits]) -> tuple[in
 
 
 def strongest_link(
-    protocol: Protocol, outcome: Outcome, exits: Callable[[Partition], Exits], sizes: tuple[int, int]
+    protocol: Protocol,
+    outcome: Outcome,
+    exits: Callable[[Partition], Exits],
+    sizes: tuple[int, int],
+    ignored: Collection[Node | None] = (),
 ) -> str | None:
     """In words, the variable on which exits depend most clearly; None if they depend largely on none."""
     n_exits, n_rows = sizes
@@ -70,6 +74,7 @@ def strongest_link(
     looks = [
         (*_difference(x[rows], left[rows], strata[rows]), name + words)
         for variable, values in zip(variables, columns, strict=True)
+        if variable.node not in ignored
         for name, x in _features(variable, values)
         for words, rows in groups
     ]

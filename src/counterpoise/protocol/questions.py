@@ -14,7 +14,7 @@ from counterpoise.formula.expression import Node
 from counterpoise.models.checks import labelled_numbers
 from counterpoise.models.roles import HISTORIES, Role
 from counterpoise.notes import Note, caution
-from counterpoise.protocol.columns import check_outcome_columns
+from counterpoise.protocol.columns import check_baseline_outcome, check_outcome_columns, name_held_columns
 from counterpoise.protocol.decisions import check_decisions
 from counterpoise.protocol.exits import check_exits, check_losses_on_durations
 from counterpoise.protocol.numerators import check_numerators
@@ -32,6 +32,8 @@ def examine(protocol: Protocol, outcome: Outcome) -> list[Note]:
     check_order(protocol, outcome)
     if protocol.decisions:
         check_outcome_columns(protocol, roles, outcome.census.one_each)
+        check_baseline_outcome(protocol, outcome)
+        notes += name_held_columns(protocol, outcome.formula)
         if not protocol.one_decision:
             notes += check_entry(protocol, "the history of treatment")
         elif request.last_only or any(role in HISTORIES for role in roles.values()):

@@ -22,7 +22,8 @@ def check_entry(protocol: Protocol, what: str) -> list[Note]:
     if entry == "delayed":
         assumed = (
             f"{seen}. They are taken to be like those who are already followed at that `{time}`, and any "
-            "history of treatment is taken to begin on their first row."
+            "history of treatment is taken to begin on their first row. Results under a strategy describe "
+            "those who were there from the start."
         )
         return [Note(assumed, "follow-up")]
     ledger = protocol.ledger

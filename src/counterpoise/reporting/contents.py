@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
+import polars as pl
+
 from counterpoise.diagnostics.balance import Balance, balance
 from counterpoise.diagnostics.calibration import Calibration, calibration
-from counterpoise.diagnostics.findings import diagnose
+from counterpoise.diagnostics.findings import Findings, diagnose
+from counterpoise.diagnostics.misfit import Finding
 from counterpoise.diagnostics.overlap import overlap
 from counterpoise.diagnostics.positivity import positivity
 from counterpoise.effects.analysis import Estimated, analysis_of
@@ -22,6 +25,7 @@ from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.risk_curves import risk_curves
 from counterpoise.effects.sensitivity import Sensitivity, sensitivity
+from counterpoise.effects.verdict import verdict
 from counterpoise.errors import CounterpoiseError, CounterpoiseWarning, OptionError
 from counterpoise.explain.hypotheses import Test, TestMethod, common_slope_test
 from counterpoise.explain.intercepts import intercepts
@@ -118,8 +122,6 @@ def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
         raise OptionError(
             f"A report names nobody, so its models cannot hold `{protocol.cohort.id}`. Leave it out."
         )
-    event = next((own.node.text for own in outcomes if own.kind == "event"), None)
-    contents.add(diagnose(weights, event=event), "diagnose")
     contents.add(flow(cast(Any, subject)), "flow")
     contents.add(model, "fit")
     contents.add(weights, "weigh")
@@ -135,7 +137,18 @@ def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
         contents.attempt(f"{prefix}_balance", partial(balance, weights, model=Model(source.model)))
     if contents.main is not None:
         _effects(contents, contents.main)
+    contents.results = {"diagnose": [_all_findings(contents)], **contents.results}
     return contents
+
+
+def _all_findings(contents: Contents) -> Findings:
+    """What the checks find in any estimate, and every caution that any result has."""
+    results = [own for found in contents.results.values() for own in found]
+    tables = [own.findings.table for own in results if isinstance(own, Estimated)]
+    found = pl.concat(tables or [diagnose(contents.weights).table])
+    return verdict(
+        (Finding(*row) for row in found.iter_rows()), (note for own in results for note in own.notes)
+    )
 
 
 def _explain(contents: Contents, model: Model) -> None:

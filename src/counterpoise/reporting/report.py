@@ -19,7 +19,6 @@ from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.entry import expect, public
 from counterpoise.errors import printable
-from counterpoise.notes import cautions_in
 from counterpoise.reporting import words
 from counterpoise.reporting.contents import Contents, gather
 from counterpoise.reporting.sections import Exhibit, Section, sections
@@ -84,17 +83,7 @@ class Report(Result):
             lstrip_blocks=True,
         )
         environment.filters.update(prose=_prose, table=table, plot=_svg)
-        cautions = dict.fromkeys(
-            note
-            for found in contents.results.values()
-            for own in found
-            if isinstance(own, Estimated)
-            for note in cautions_in(analysis_of(own).remarks)
-        )
-        findings = sorted(
-            [*self._table.rows(), *((note.severity, note.topic, note) for note in cautions)],
-            key=lambda row: "pwn".index(row[0][0]),
-        )
+        findings = self._table.rows()
         return environment.get_template("report.html").render(
             title=printable(self._heading),
             estimate=words.estimate_lines(contents.main) if contents.main else None,

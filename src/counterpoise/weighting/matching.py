@@ -145,14 +145,21 @@ def match(
         )
     if short := int((np.bincount(sets) < ratio).sum()):
         remarks.append(f"{count(short, 'set has', 'sets have')} fewer than {ratio} matches.")
-    objection = None
-    if caliper is None and not replace and (gap := _shortfall(eta, focal, found, shares)):
-        objection = (
-            f"There are too few {whom} like the {who} to give each their own, so the matches are poor: "
-            f"their scores differ by {gap:.2f} standard deviations, and the estimate would be confounded. "
-            f"To use a match again, {setting('match', replace=True)}; or give a caliper, such as 0.2; or "
-            "use cp.weigh."
-        )
+    objection, gap = None, _shortfall(eta, focal, found, shares)
+    remedies = [] if replace else [f"{setting('match', replace=True)}, to use a match again"]
+    remedies += [
+        "give a caliper" if caliper is None else "narrow the caliper",
+        *(["match exactly on less"] if names else []),
+    ]
+    poor = (
+        f"The scores of the {who} and of their matches differ by {gap:.2f} standard deviations, beyond "
+        f"chance, which confounds the estimate. To get closer matches, {'; or '.join(remedies)}; or use "
+        "cp.weigh."
+    )
+    if gap > _CLOSE and caliper is None and not replace:
+        objection = f"The matches are poor. {poor}"
+    elif gap:
+        remarks.append(Note(poor, "weights", "problem" if gap > _CLOSE / 2 else "warning"))
     protocol = Protocol(cohort, (Source(fit, TREATMENT, method="matching"),), estimand)
     scheme = Scheme(
         protocol.excluding(lambda part: Status.UNMATCHED.where(weights(part) == 0)),
@@ -168,10 +175,10 @@ def match(
 
 
 def _shortfall(eta: Array, seekers: Array, found: Array, shares: Array) -> float:
-    """How far the matches' scores fall short of the seekers', or 0 if that is small or noise."""
+    """How far the matches' scores fall short of the seekers', or 0 if chance could do as much."""
     scores = np.clip(eta, -30, 30)
     gap = abs(scores[seekers].mean() - shares @ scores[found] / shares.sum()) / max(scores.std(), 1e-300)
-    return float(gap) if gap > max(_CLOSE, 2 * np.sqrt(2 / len(seekers))) else 0.0
+    return float(gap) if gap > 2 * np.sqrt(2 / len(seekers)) else 0.0
 
 
 def plain_score(model: Model, what: str) -> ModelFit:

@@ -101,6 +101,7 @@ class Target:
 
     estimand: str
     focal: int | None
+    time: int | None = None  # where some enter late, the first time: they have already survived for a while
 
     @property
     def moves(self) -> bool:
@@ -111,6 +112,8 @@ class Target:
         """How much each person counts in it, on the row of their time zero; 0 on their other rows."""
         ledger = weighing.ledger
         share = ledger.starts(part)
+        if self.time is not None:
+            share = share & (part.rows.time == self.time)
         if self.moves:
             share = share * np.exp(weighing.recipe.log(part, TREATMENT))
         elif self.focal is not None:

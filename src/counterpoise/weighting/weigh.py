@@ -185,7 +185,10 @@ def _rows_of_numerator(fit: ModelFit, stage: int) -> Sample:
 
     cuts = (sample.status,) if sample.can_cut else ()
     return Sample(
-        sample.context, all_of(scheduled), exclusions=cuts, restrictions=(*sample.restrictions, could_count)
+        replace(sample.context, states={}),
+        all_of(scheduled),
+        exclusions=cuts,
+        restrictions=(*sample.restrictions, could_count),
     )
 
 

@@ -1,0 +1,63 @@
+"""An estimate's findings: those of its weights, and its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import polars as pl
+
+from counterpoise.diagnostics.findings import Findings, diagnose, ranked
+from counterpoise.diagnostics.misfit import Finding
+from counterpoise.errors import CounterpoiseError, count
+from counterpoise.notes import cautions_in
+from counterpoise.protocol.outcomes import Outcome
+from counterpoise.result import Result
+from counterpoise.weighting.weights import Weights
+
+_CHECKS = {"variance": "interval"}
+
+
+def diagnose_for(weights: Weights, outcome: Outcome) -> list[Finding]:
+    """The findings of some weights, as they bear on an estimate that has passed the protocol's questions."""
+    try:
+        table = diagnose(weights, event=outcome.node.source if outcome.kind == "event" else None).table
+    except CounterpoiseError as error:
+        return [Finding("warning", "weights", f"The weights could not be checked. {error.anonymous}")]
+    found = [Finding(*row) for row in table.select(Finding._fields).iter_rows()]
+    # An estimate is refused if it needs an arm that is missing, so any such arm is one that it does not need.
+    return [
+        own._replace(severity="note") if own[:2] == ("problem", "positivity") else own
+        for own in found
+        if not (own.check == "follow-up" and outcome.request.leaving == "random")
+    ]
+
+
+def verdict(found: Iterable[Finding], notes: Iterable[str]) -> Findings:
+    """Findings, joined by the cautions among some notes."""
+    own = [Finding(note.severity, _CHECKS.get(note.topic, note.topic), note) for note in cautions_in(notes)]
+    return ranked({finding.message: finding for finding in (*own, *found)}.values())
+
+
+class Judged(Result):
+    """A result that is never shown without its problems."""
+
+    @property
+    def findings(self) -> Findings:
+        """What the checks find."""
+        raise NotImplementedError
+
+    def _abridged(self) -> tuple[pl.DataFrame, tuple[str, ...]]:
+        (table, notes), found = super()._abridged(), self.findings.table
+        problems = found.filter(severity="problem")["message"].to_list()
+        unseen = sum(text not in notes for text in found.filter(severity="warning")["message"])
+        pointer = [f"See .findings for {count(unseen, 'warning')}."] if unseen else []
+        return table, (
+            *(f"PROBLEM: {text}" for text in problems),
+            *(own for own in notes if own not in problems),
+            *pointer,
+        )
+
+    def _titled(self, title: str) -> str:
+        """A plot's title, which owns up to any problems."""
+        n = self.findings.table.filter(severity="problem").height
+        return f"{title}\n(the checks found {count(n, 'problem')})".strip() if n else title

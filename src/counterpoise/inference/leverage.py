@@ -1,0 +1,119 @@
+"""How far a unit pulls a fit towards itself, and so hides its own influence.
+
+Leaving unit i out changes the solution of some equations by about (B - Bᵢ)⁻¹ Uᵢ, where Uᵢ is its sum in them
+and Bᵢ its part of their slope B. The plain sandwich has B⁻¹ Uᵢ. The two differ by a geometric series in Bᵢ
+B⁻¹, which is summed here from its first term and its ratio.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.engine.covariance import slope_covariances
+from counterpoise.engine.information import Inverse
+from counterpoise.engine.problem import RowValues
+from counterpoise.engine.solution import RowScores, Solution
+from counterpoise.result import Array
+
+_MOST = 0.9  # a unit that alone determines an estimate has a leverage of 1, and leaving it out gives nothing
+_EXACT_UP_TO = 2e8  # operations; beyond that, every row of a weight model is given the average leverage
+_NEGLIGIBLE = 1e-3  # parameters for each person
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """For equations that are each a weighted mean: each person's (columns) share of each one's weight."""
+
+    of: RowValues
+
+    def own(self, part: Partition, sums: Array) -> Array:
+        """Bᵢ B⁻¹ times the sums of each person's unit."""
+        return np.asarray(self.of(part) * sums)
+
+    def left_out(self, sums: Array, own: Array) -> tuple[Array, Array]:
+        """Units' sums as they would be seen from outside; and how influential each unit is."""
+        with np.errstate(all="ignore"):
+            corrected = sums / (1 - np.clip(np.nan_to_num(own / sums), 0, _MOST))
+        return corrected, np.einsum("ij,ij->j", corrected, corrected)
+
+
+@dataclass(frozen=True, eq=False)
+class Curvature:
+    """For a regression, whose equations come first: each row's predictors and its weighted curvature."""
+
+    inverse: Inverse
+    rows: Callable[[Partition], Iterator[tuple[RowScores, Array]]]
+
+    def own(self, part: Partition, sums: Array) -> Array:
+        """Bᵢ B⁻¹ times the sums of each person's unit."""
+        steps, totals = self.inverse.solve(sums[: len(self.inverse.kept)].T).T, np.zeros_like(sums)
+        for predictors, curvature in self.rows(part):
+            moves = np.einsum("ij,ij->j", predictors.values, steps[predictors.place]) * curvature
+            totals[predictors.place] += predictors.values * moves
+        return totals
+
+    def left_out(self, sums: Array, own: Array) -> tuple[Array, Array]:
+        """Units' sums as they would be seen from outside; and Cook's distance of each unit."""
+        first, second = (self.inverse.whiten(values[: len(self.inverse.kept)].T) for values in (sums, own))
+        overlap = np.maximum(np.einsum("ij,ij->i", first, second), 1e-300)
+        gain = 1 / (1 - np.minimum(np.einsum("ij,ij->i", second, second) / overlap, _MOST))
+        first += second * gain[:, None]
+        return sums + own * gain, np.einsum("ij,ij->i", first, first)
+
+
+Leverage = Shares | Curvature
+
+
+def predictors_of(solution: Solution, part: Partition) -> Iterator[tuple[RowScores, Array]]:
+    """A generalised linear model's rows, as `Curvature` takes them."""
+    matrix, curvature = solution.problem.design.matrix(part), solution.derivatives(part)[1][0, 0]
+    for block in matrix.blocks:
+        where = matrix.rows.positions(block.rows), matrix.rows.people(block.rows)
+        predictors = solution.problem.space.at_time(block.time, block.full())
+        yield RowScores(block.time, *where, *predictors), curvature[block.rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """How far each row of a model moves its own linear predictor, for each unit of its residual: x' H⁻¹ x."""
+
+    solution: Solution
+    covariances: Mapping[int, Array] | None
+    average: float
+
+    def of_rows(self, part: Partition) -> Array:
+        matrix = self.solution.problem.design.matrix(part)
+        reach = np.full(len(matrix.rows), self.average)
+        for block in matrix.blocks if self.covariances else ():
+            assert self.covariances is not None
+            x = block.full()
+            reach[block.rows] = np.einsum("ij,ij->j", self.covariances[block.time] @ x, x)
+        return reach
+
+    def gains(self, part: Partition, curvature: Array) -> tuple[Array, Array]:
+        """1 / (1 - leverage) on each row; and how far leaving the row out moves its predictor."""
+        reach = self.of_rows(part)
+        gain = 1 / (1 - np.minimum(reach * np.trace(curvature), _MOST))
+        return gain, reach * gain
+
+
+def reach_of(cohort: Cohort, solution: Solution) -> Reach | None:
+    """A model's reach; None if it has so few parameters that no row can matter."""
+    space, inverse = solution.problem.space, solution.inverse
+    if inverse.rank < _NEGLIGIBLE * cohort.n_people:
+        return None
+    level = np.zeros((len(space.active), space.k, space.k, space.q))
+    level[:, range(space.k), range(space.k), 0] = 1  # parameters that add 1 to every linear predictor
+    curvature = max(float(np.sum((ones := space.reduce(level)) * inverse.information.multiply(ones))), 1e-300)
+    if max(cohort.n_rows * space.q**2, 10 * space.n_times * space.k * space.q * space.size) > _EXACT_UP_TO:
+        return Reach(solution, None, inverse.rank / curvature)
+    covariances = {
+        time: np.einsum("aiaj->ij", own.reshape(space.k, space.q, space.k, space.q)) / space.k
+        for time, own in slope_covariances(space, inverse).items()
+    }
+    return Reach(solution, covariances, 0.0)

@@ -1,0 +1,77 @@
+"""Sum the squares of independent units' influences: plainly, and with each unit left out in turn."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from counterpoise.data.cohort import Cohort
+from counterpoise.data.partition import Partition
+from counterpoise.inference.estimates import SmallSample
+from counterpoise.inference.estimator import Linear
+from counterpoise.inference.stacked import Influence
+from counterpoise.inference.units import cluster_keys, sum_by_cluster
+from counterpoise.result import Array
+
+_HEAVIEST = 200  # units whose influences are kept, for the degrees of freedom of whatever is computed later
+
+
+class Squares(NamedTuple):
+    """What some units add to the covariances."""
+
+    covariances: Array  # plain, and then left out if that was asked for
+    units: int
+    heaviest: list[tuple[Array, Array]]  # how influential the heaviest are, and their influences
+
+    def small_sample(self, extra: Array | float) -> SmallSample | None:
+        """The left-out covariance, with a further part."""
+        if len(self.covariances) < 2:
+            return None
+        sizes, influences = map(np.hstack, zip(*self.heaviest, strict=True))
+        # Units that tie for the last place all go, so that the order of the rows cannot choose among them.
+        bar = np.sort(sizes)[-_HEAVIEST - 1] * (1 + 1e-6) if len(sizes) > _HEAVIEST else -1
+        return SmallSample(self.covariances[1] + extra, influences[:, sizes > bar], self.units)
+
+
+def _squares(sums: Array, own: Array | None, direct: Array | None, linear: Linear) -> Squares:
+    """The squares of some whole units, from their sums in the equations and their direct influence."""
+    sizes = None
+    if own is not None:
+        sums[1], sizes = linear.equations.leverage.left_out(sums[1], own)
+    if direct is not None:
+        sums = linear.directions @ sums + direct
+        sizes = None if own is None else np.einsum("ij,ij->j", sums[1], sums[1])
+    covariances = np.array([own @ own.T for own in sums])
+    if sizes is None:
+        return Squares(covariances, 0, [])
+    heaviest = np.argpartition(-sizes, min(_HEAVIEST, len(sizes) - 1))[: _HEAVIEST + 1]
+    return Squares(covariances, 0, [(sizes[heaviest], sums[1][:, heaviest])])
+
+
+def sum_squares(cohort: Cohort, influence: Influence, linear: Linear, cluster: str | None) -> Squares:
+    """Over units: of the equations' sums or, if there is a direct influence, of the estimates."""
+    leverage, direct, weighing = linear.equations.leverage, linear.direct, linear.equations.weighing
+
+    def counted(part: Partition) -> Array:
+        return part.sum_by_person(part.rows, weighing.values(part)) > 0
+
+    def of_people(part: Partition) -> Squares:
+        sums = influence.of(part)
+        own = leverage.own(part, sums[1]) if influence.left_out else None
+        return _squares(sums, own, direct(part) if direct else None, linear)._replace(
+            units=int(counted(part).sum())
+        )
+
+    if cluster is None:
+        return cohort.total(of_people)
+    by_cluster = partial(sum_by_cluster, cohort, cluster)
+    keys, sums = by_cluster(influence.of)
+
+    def own_parts(part: Partition) -> Array:
+        return leverage.own(part, sums[1][:, np.searchsorted(keys, cluster_keys(cluster, part))])
+
+    own = by_cluster(own_parts)[1] if influence.left_out else None
+    squares = _squares(sums, own, by_cluster(direct)[1] if direct else None, linear)
+    return squares._replace(units=int(np.count_nonzero(by_cluster(counted)[1])))
