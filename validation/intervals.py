@@ -15,7 +15,7 @@ from studies import line, repeat, table
 
 import counterpoise as cp
 
-REPLICATES = 400
+REPLICATES = 1000
 
 
 class Design(NamedTuple):
@@ -28,14 +28,14 @@ class Design(NamedTuple):
 
 
 GRID = [
-    *(Design(*own) for own in product((100, 400, 5000), (0.5, 1.2), (None, 0.03))),
-    *(Design(1000, 1.8, rate) for rate in (None, 0.3)),
-    Design(150, 0.8, 0.3),
-    *(Design(n, 0.4, rate, 4) for n, rate in ((100, None), (400, 0.2), (2000, None), (2000, 0.05))),
-    Design(1000, 0.8, None, 4),
-    Design(1000, 0.3, None, 12),
-    Design(500, 1.2, None, 10),
-    *(Design(600, 0.7, rate, 1, k) for k, rate in ((4, None), (8, None), (15, 0.1), (40, None))),
+    *(Design(*own) for own in product((100, 600, 5000), (0.6, 1.1), (None, 0.02))),
+    *(Design(800, 2.0, rate) for rate in (None, 0.4)),
+    Design(120, 0.9, 0.25),
+    *(Design(n, 0.45, rate, 5) for n, rate in ((100, None), (500, 0.25), (3000, None), (3000, 0.04))),
+    Design(1200, 0.7, None, 3),
+    Design(800, 0.25, None, 15),
+    Design(500, 1.1, None, 10),
+    *(Design(720, 0.6, rate, 1, k) for k, rate in ((4, None), (8, None), (12, 0.1), (36, None))),
 ]
 TUNING = [
     *(Design(n, strength, tuning=True) for n, strength in product((200, 2000), (1.0, 1.6, 2.4))),
@@ -64,7 +64,7 @@ def make(design, rng):
 
 
 def analyse(design, seed):
-    rows = make(design, np.random.default_rng([seed, design.tuning]))
+    rows = make(design, np.random.default_rng([seed, design.people]))
     if design.visits == 1:
         result = cp.effect(cp.weigh(cp.fit("a ~ x + z", rows)), "y", cluster=design.clusters and "site")
         return result, result.table
@@ -85,7 +85,12 @@ def one(design, seed):
         rows["estimate", "std_error", "conf_low", "conf_high"].row(-1), float
     )
     doubted = any(note.severity == "problem" for note in result._doubts())
-    return abs(estimate) <= 1.959964 * error, low <= 0 <= high, (high - low) / (3.919928 * error), doubted
+    return (
+        abs(estimate) <= 1.959964 * error,
+        low <= 0 <= high,
+        (high - low) / max(3.919928 * error, 1e-300),
+        doubted,
+    )
 
 
 def main(designs):

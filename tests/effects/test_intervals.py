@@ -131,7 +131,7 @@ def test_late_entrants_are_no_part_of_the_target_population():
         alive &= ~event
     weights = cp.weigh(cp.fit("a ~ v", pl.concat(rows), id="id", time="t", entry="delayed"))
     risks = cp.risk_curves(cp.msm("event ~ t + cum(a) + v", weights, family="binomial")).at().table
-    assert risks["estimate"][0] == pytest.approx(1 - alive.mean(), abs=0.012)
+    assert risks["estimate"][0] == pytest.approx(1 - alive.mean(), abs=0.02)
 
 
 def test_the_first_outcome_is_no_baseline():

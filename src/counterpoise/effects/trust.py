@@ -12,7 +12,7 @@ from counterpoise.protocol.protocol import Protocol
 from counterpoise.result import Array
 from counterpoise.weighting.scheme import Scheme
 
-_HEAVY_TAIL = 0.45  # at 0.5, the weights would have no finite variance
+_HEAVY_TAIL = 0.5  # beyond this index, weights have no finite variance
 _ENOUGH_HEAVY = 30  # people among whom the squared weights are in effect shared
 _LONGEST_TAIL = 3000
 _FEW_EVENTS = 10
