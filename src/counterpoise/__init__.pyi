@@ -9,6 +9,7 @@ from .effects.curves import RiskCurves
 from .effects.e_value import e_value
 from .effects.effect import effect
 from .effects.flow import Flow, flow
+from .effects.joint import joint_test
 from .effects.kaplan_meier import kaplan_meier
 from .effects.means import Effect
 from .effects.msm import Msm, msm
@@ -23,7 +24,7 @@ from .errors import (
     FormulaError,
     OptionError,
 )
-from .explain.hypotheses import common_slope_test, joint_test
+from .explain.hypotheses import common_slope_test
 from .explain.intercepts import intercepts
 from .explain.odds import odds_ratios
 from .explain.odds_result import OddsRatios
@@ -31,15 +32,19 @@ from .explain.recenter import recenter
 from .models.fit import fit
 from .models.given import from_coefficients
 from .models.model import Model
+from .protocol.rules import Rule, shift_odds, start_when, treat_when
 from .reading.files import DataFile
 from .reporting.report import Report, report
 from .result import Table
 from .selection.compare import Comparison, compare
 from .selection.search import Search, search
 from .simulation import simulate
+from .weighting.clone import clone
+from .weighting.copied_weights import CopiedWeights
 from .weighting.given import from_values
 from .weighting.matching import match
 from .weighting.strata import subclassify, trim
+from .weighting.trials import trials
 from .weighting.truncation import truncate
 from .weighting.weigh import weigh, weigh_censoring
 from .weighting.weights import Weights
@@ -49,6 +54,7 @@ __all__ = [
     "Balance",
     "Calibration",
     "Comparison",
+    "CopiedWeights",
     "CounterpoiseError",
     "CounterpoiseWarning",
     "DataError",
@@ -68,12 +74,14 @@ __all__ = [
     "Positivity",
     "Report",
     "RiskCurves",
+    "Rule",
     "Search",
     "Sensitivity",
     "Table",
     "Weights",
     "balance",
     "calibration",
+    "clone",
     "common_slope_test",
     "compare",
     "contrast",
@@ -97,8 +105,12 @@ __all__ = [
     "risk_curves",
     "search",
     "sensitivity",
+    "shift_odds",
     "simulate",
+    "start_when",
     "subclassify",
+    "treat_when",
+    "trials",
     "trim",
     "truncate",
     "weigh",

@@ -143,6 +143,10 @@ class Partition:
             memo[key] = compute()
         return cast(T, memo[key])
 
+    def forget(self) -> None:
+        """Drop all that is remembered."""
+        self._memo.clear()
+
     def holds(self, owner: object, key: Hashable) -> bool:
         """Whether a value is remembered already."""
         return key in self._memo.get(owner, ())

@@ -24,6 +24,7 @@ class Status(IntEnum):
     UNMATCHED = 8
     LOST = 9
     NO_WEIGHT = 10
+    OFF_STRATEGY = 11
 
     def where(self, rows: Array) -> Array:
         """This status on the chosen rows, and `ANALYSED` on the others."""

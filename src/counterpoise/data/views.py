@@ -59,3 +59,17 @@ def _seen(task: Callable[[Partition], T], see: Callable[[Partition], Partition],
     with np.errstate(all="ignore"):
         seen = part.remember(see, "view", lambda: see(part))
     return task(seen)
+
+
+def in_pieces(part: Partition, n_people: int) -> Iterator[Partition]:
+    """A partition as smaller ones, each of at most so many people."""
+    if part.n_people <= n_people:
+        yield part
+        return
+    piece, time = part.rows.person // n_people, part.rows.time
+    for number in range(-(-part.n_people // n_people)):
+        rows = np.flatnonzero(piece == number)
+        own, _ = view(part, rows, time[rows], part.times)
+        own.planned_ends = part.planned_ends[rows]
+        yield own
+        own.forget()

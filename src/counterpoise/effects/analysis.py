@@ -19,15 +19,19 @@ from counterpoise.effects.verdict import Judged, diagnose_for, verdict
 from counterpoise.engine.problem import RowValues
 from counterpoise.entry import expect
 from counterpoise.errors import DesignError, OptionError, warn
+from counterpoise.formula.sample import Sample
 from counterpoise.inference.estimates import Estimates
 from counterpoise.inference.infer import Inference
 from counterpoise.inference.options import Interval, Options, make_plan
 from counterpoise.models.fit import on_sample
 from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import Note, cautions_in
+from counterpoise.protocol.copies import Clones
+from counterpoise.protocol.copy_questions import examine_copies, needs_of_copies
 from counterpoise.protocol.exits import doubt_assumed_ends
 from counterpoise.protocol.kinds import after_event, pattern_of, settle_kind
 from counterpoise.protocol.outcomes import Outcome, Request, counted_rows, read_outcome
+from counterpoise.protocol.positivity import check_positivity
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.protocol.questions import examine
 from counterpoise.result import Array
@@ -62,6 +66,10 @@ class Analysis:
     def target(self) -> Target:
         protocol = self.protocol
         first = int(np.flatnonzero(protocol.time_zeros)[0]) if protocol.late_entrants else None
+        if copies := self.scheme.copies:
+            return Target(
+                self.scheme.estimand, copies.focal, first if isinstance(copies.copier, Clones) else None
+            )
         return Target(protocol.estimand, protocol.focal, first)
 
     def with_interval(self, interval: Interval | None) -> Analysis:
@@ -93,21 +101,10 @@ class Analysis:
             trials=np.repeat(totals**2 / np.maximum(squares, 1e-300), len(found.values) // len(totals))
         )
 
-    def starting(self, courses: Sequence[Array]) -> RowValues:
-        """For each course, the time zeros of those who begin on it; failing any, everyone's."""
-        ledger, has_arms = self.protocol.ledger, bool(self.protocol.response.arms)
-
-        def begin(part: Partition) -> Array:
-            return np.array(
-                [ledger.starts(part) & (ledger.treatment(part) == own[part.rows.time]) for own in courses]
-            )
-
-        anyone = (
-            self.cohort.total(lambda part: begin(part).sum(axis=1)) > 0
-            if has_arms
-            else np.zeros(len(courses), dtype=bool)
-        )
-        return lambda part: np.where(anyone[:, None], begin(part), ledger.starts(part))
+    def check_positivity(self) -> None:
+        """Refuse an analysis that needs an arm where the data never show it."""
+        copies, protocol = self.scheme.copies, self.protocol
+        check_positivity(protocol, needs_of_copies(copies, len(protocol.response.arms)) if copies else None)
 
     @property
     def weights_findings(self) -> list[Finding]:
@@ -149,7 +146,7 @@ class Estimated(Judged):
         return [
             *cautions_in(analysis.inference.plan.cautions),
             *doubt_heavy_weights(analysis.scheme, analysis.outcome),
-            *doubt_assumed_ends(analysis.protocol, analysis.outcome),
+            *doubt_assumed_ends(analysis.protocol, _on_original(analysis.scheme, analysis.outcome)),
         ]
 
     def _notes_with(self, *own: str) -> tuple[str, ...]:
@@ -184,21 +181,65 @@ def open_analysis(weights: Weights, request: Request, options: Options) -> Analy
     scheme = scheme_of(weights)
     if scheme.objection:
         raise DesignError(scheme.objection)
-    counted, pattern, kind = counted_rows(scheme.protocol, request, scheme.weighing.values), None, None
-    if len(scheme.cohort.times) > 1:
-        pattern = pattern_of(scheme.cohort, counted, request.node)
-        kind = settle_kind(request.node, pattern, request.kind, request.last_only, request.function)
+    pattern, kind, cohort = None, None, scheme.protocol.cohort
+    if len(cohort.times) > 1:
+        counted = _original_rows(scheme, request)
+        pattern = pattern_of(cohort, counted, request.ending)
+        kind = settle_kind(
+            request.ending,
+            pattern,
+            request.kind,
+            request.last_only and not request.competing,
+            request.function,
+        )
         if kind == "event" and pattern.after_event:
             weights = with_models(
-                weights, scheme.cohort, partial(_ended, partial(after_event, counted, request.node))
+                weights, cohort, partial(_ended, partial(after_event, counted, request.ending))
             )
             scheme = scheme_of(weights)
-            counted = counted_rows(scheme.protocol, request, scheme.weighing.values)
+        if (
+            kind == "event"
+            and request.function == "effect"
+            and (request.competing or pattern.has_early_events)
+        ):
+            request = request._replace(last_only=False)  # its risk, and not its mean among survivors
     elif request.kind is not None:
         raise OptionError("kind= is for an outcome that is recorded at several times. Leave it out.")
-    outcome, plan = read_outcome(scheme.protocol, request, counted, pattern, kind), make_plan(scheme, options)
-    analysis = Analysis(weights, outcome, Inference(scheme, plan), ())
-    return analysis.noting([*examine(scheme.protocol, outcome), *plan.cautions])
+    if request.competing and not request.duration and (kind != "event" or request.last_only):
+        raise OptionError(
+            "competing= is for an event that ends follow-up, on all rows of long data or with durations. "
+            "Leave it out."
+        )
+    if request.competing == request.node:
+        raise OptionError("competing= names the event itself. Name the other event.")
+    counted = counted_rows(scheme.protocol, scheme.cohort, request, scheme.weighing.values)
+    outcome, plan = read_outcome(scheme.cohort, request, counted, pattern, kind), make_plan(scheme, options)
+    if scheme.copies:
+        notes = examine_copies(scheme.protocol, scheme.copies, outcome, _on_original(scheme, outcome))
+    else:
+        notes = examine(scheme.protocol, outcome)
+    return Analysis(weights, outcome, Inference(scheme, plan), ()).noting([*notes, *plan.cautions])
+
+
+def _original_rows(scheme: Scheme, request: Request) -> Sample:
+    """The user's own rows of positive weight, whether or not they are copied."""
+    if scheme.original is not None:
+        scheme, request = scheme.original, request._replace(formula=request.formula.only([()]))
+    return counted_rows(scheme.protocol, scheme.cohort, request, scheme.weighing.values)
+
+
+def _on_original(scheme: Scheme, outcome: Outcome) -> Outcome:
+    """An outcome on copies, as one on the user's own rows, of which the protocol's questions are asked."""
+    if scheme.copies is None:
+        return outcome
+    request = outcome.request
+    sample = counted = _original_rows(scheme, request)
+    if request.last_only and isinstance(scheme.copies.copier, Clones):
+        when = request.when(scheme.cohort.times)
+        sample = counted.within(lambda part: part.rows.time == when)
+    return replace(
+        outcome, request=request._replace(formula=request.formula.only([()])), counted=counted, sample=sample
+    )
 
 
 def _ended(statuses: RowValues, model: ModelFit) -> ModelFit:

@@ -10,24 +10,25 @@ import numpy as np
 from counterpoise.effects.analysis import analysis_of
 from counterpoise.effects.means import Effect, Scale, effect_table
 from counterpoise.effects.msm import Msm
+from counterpoise.effects.panels import as_risks, count_followers, make_panels, read_strategies
+from counterpoise.effects.standardise import check_subgroups, standardiser
 from counterpoise.entry import expect, public, recorded
 from counterpoise.errors import OptionError
-from counterpoise.estimators.standardised import Standardised
 from counterpoise.inference.options import Interval
-from counterpoise.protocol.strategies import Given, read_strategy
+from counterpoise.protocol.strategies import Given
 from counterpoise.protocol.timing import check_entry
-from counterpoise.protocol.world import make_world
 
 
 @recorded
 @public
 def contrast(
     result: Msm,
-    a: Given = "always",
-    b: Given = "never",
+    a: Given | None = None,
+    b: Given | None = None,
     *,
     time: Any = None,
     scale: Scale = "difference",
+    by: str | None = None,
     interval: Interval | None = None,
 ) -> Effect:
     """Compare the mean outcome under two treatment strategies.
@@ -37,11 +38,15 @@ def contrast(
     Parameters
     ----------
     result : Msm
-    a, b : strategy
-        ``"always"``, ``"never"``, one arm or dose, or a sequence with a value for each time.
+    a, b : strategy, optional
+        ``"always"``, ``"never"``, one arm or dose, or a sequence with a value for each time. By default,
+        always against never. For clones and trials, name their strategies; by default each is compared with
+        the last.
     time : optional
         The time of the outcome. By default, the last.
     scale : {"difference", "ratio", "odds_ratio"}
+    by : str, optional
+        A baseline column of the model, whose levels are the subgroups.
     interval : {"corrected", "wald"}, optional
         By default, the model's own.
 
@@ -71,19 +76,36 @@ def contrast(
         raise OptionError(
             f"The outcome model has no rows at {times.describe([when])}. Choose a time that it was fitted to."
         )
-    late = check_entry(protocol, "the outcome under a strategy")
-    strategies = [read_strategy(protocol, outcome.counted, given, when) for given in (a, b)]
-    world = make_world(protocol, outcome)
-    analysis = analysis.noting([*late, *(note for strategy in strategies for note in strategy.cautions)])
-    courses, names = [strategy.course for strategy in strategies], [strategy.name for strategy in strategies]
-    means = analysis.inference.infer(
-        Standardised(result._regression, world, analysis.target, courses, np.array([when]))
+    copies = analysis.scheme.copies
+    late = [] if copies else check_entry(protocol, "the outcome under a strategy")
+    first, last = (
+        (copies.names[copies.shown[0]], copies.names[copies.shown[-1]]) if copies else ("always", "never")
     )
-    means = analysis.as_proportions(means, analysis.starting(courses))
-    table = effect_table(
-        means, names, np.array([own.followers[when] for own in strategies]), [(0, 1)], [scale], scale
+    given = (
+        None
+        if a is None and b is None
+        else [(None, first if a is None else a), (None, last if b is None else b)]
     )
+    strategies = read_strategies(analysis, given, when)
+    analysis = analysis.noting(
+        [*late, *check_subgroups(analysis, by), *(note for own in strategies for note in own.cautions)]
+    )
+    panels = make_panels(analysis, strategies, by)
+    means = analysis.inference.infer(standardiser(analysis, result._outcome_model, panels, np.array([when])))
+    means = as_risks(analysis, panels, means)
+    table = effect_table(means, panels, count_followers(analysis, panels)[:, when], panels.pairs, scale)
     at = f" at {times.describe([when])}" if times.name else ""
-    heading = f"Mean `{outcome.node.text}`{at}: {names[0]} against {names[1]} {analysis.scheme.among}".strip()
+    versus = f": {strategies[0].name} against {strategies[1].name}" if len(strategies) == 2 else ""
+    heading = f"Mean `{outcome.node.text}`{at}{versus} {analysis.scheme.among}".strip()
     at_that_time = replace(outcome, sample=outcome.sample.within(lambda part: part.rows.time == when))
-    return Effect(replace(analysis, outcome=at_that_time), heading, table, scale, means, [(0, 1)], result)
+    return Effect(
+        replace(analysis, outcome=at_that_time),
+        heading,
+        table,
+        scale,
+        means,
+        panels.pairs,
+        panels,
+        result,
+        when,
+    )

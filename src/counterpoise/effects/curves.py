@@ -13,17 +13,20 @@ from scipy.special import expit
 
 from counterpoise.effects.analysis import Analysis, Derived, Estimated
 from counterpoise.effects.grid import Areas, Grid, restricted_means
-from counterpoise.effects.means import LOG_SCALE
+from counterpoise.effects.means import LOG_SCALE, competing_note
 from counterpoise.effects.msm import Msm
-from counterpoise.errors import OptionError, listing
+from counterpoise.effects.panels import Panels, describe_test, subgroup_test, times_followed
+from counterpoise.effects.standardise import doubt_model
+from counterpoise.errors import DesignError, OptionError, listing
 from counterpoise.estimators.durations import Clock
+from counterpoise.explain.hypotheses import Test
 from counterpoise.inference.estimates import Estimates
 from counterpoise.inference.intervals import comparison_of, table_of
+from counterpoise.notes import Note
 from counterpoise.reading.values import show
 from counterpoise.result import Z_95, Array, with_keys
 
 _FEW_AT_RISK = 10
-COMPETING = "If a competing event was treated as censoring, these are the risks with that event removed."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,12 +34,17 @@ class RiskCurves(Estimated):
     """The risk of the event by the end of each time, under each strategy."""
 
     _heading: str
-    _names: Sequence[str]
+    _panels: Panels
     _grid: Grid
     _risks: Estimates  # strategy by strategy
     _areas: Areas
     _sizes: Array  # for each strategy, the people at the start and then at each time
     _model: Msm | None = None
+
+    @property
+    def _names(self) -> list[str]:
+        """Each curve's strategy."""
+        return self._panels.names
 
     @property
     def _times(self) -> pl.Series:
@@ -58,10 +66,32 @@ class RiskCurves(Estimated):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self._notes_with(*self._risks.notes, COMPETING)
+        own = competing_note(self._analysis.outcome)
+        if self._panels.groups is not None:
+            own += describe_test(
+                self.subgroup_test, f"risk difference by {show(self._times[self._main_time], 6)}"
+            )
+        return self._notes_with(*self._risks.notes, *own)
 
-    def _keyed(self, table: pl.DataFrame) -> pl.DataFrame:
-        return with_keys([self._times.gather(np.arange(table.height) % len(self._times))], table)
+    @property
+    def subgroup_test(self) -> Test:
+        """With ``by=``, the test that the risk difference at the time of `.at()` is the same in every subgroup."""
+        pairs = self._pairs[self._main_time :: len(self._times)]
+        return subgroup_test(self._panels, self._risks.compared(pairs, "difference"), "risk difference")
+
+    def _doubts(self) -> list[Note]:
+        if self._model is None or self._is_continuous or isinstance(self._model._found, DesignError):
+            return super()._doubts()
+        when = int(times_followed(self._analysis.outcome)[self._main_time])
+        return [
+            *super()._doubts(),
+            *doubt_model(self._analysis, self._model._outcome_model, self._panels.strategies, when),
+        ]
+
+    def _keyed(self, table: pl.DataFrame, curves: Sequence[int]) -> pl.DataFrame:
+        """A table with a row for each time of some curves, with its time and subgroup in front."""
+        times = self._times.gather(np.arange(table.height) % len(self._times))
+        return with_keys([times, *self._panels.keys(np.repeat(curves, len(self._times)))], table)
 
     @cached_property
     def _table(self) -> pl.DataFrame:
@@ -74,7 +104,10 @@ class RiskCurves(Estimated):
                 pl.Series(name, np.where(self._risks.std_errors == 0, risks, expit(limit)), nan_to_null=True)
                 for name, limit in (("conf_low", logits.values - half), ("conf_high", logits.values + half))
             )
-        return self._keyed(table.with_columns(p_value=pl.lit(None, pl.Float64), n=self._sizes[:, 1:].ravel()))
+        return self._keyed(
+            table.with_columns(p_value=pl.lit(None, pl.Float64), n=self._sizes[:, 1:].ravel()),
+            range(self._panels.size),
+        )
 
     def summary(self) -> pl.DataFrame:
         positions = np.linspace(0, len(self._times) - 1, 8).round()
@@ -89,8 +122,8 @@ class RiskCurves(Estimated):
     @property
     def _pairs(self) -> list[tuple[int, int]]:
         """At every time, each strategy with the last."""
-        n, last = len(self._times), len(self._names) - 1
-        return [(i * n + t, last * n + t) for i in range(last) for t in range(n)]
+        n = len(self._times)
+        return [(a * n + t, b * n + t) for a, b in self._panels.pairs for t in range(n)]
 
     @cached_property
     def comparisons(self) -> pl.DataFrame:
@@ -100,7 +133,9 @@ class RiskCurves(Estimated):
             p_value=pl.lit(None, pl.Float64)
         )
         measures = {"restricted_mean": means}
-        if versus := [f"{name} against {self._names[-1]}" for name in self._names[:-1] for _ in range(n)]:
+        if versus := [
+            f"{self._names[a]} against {self._names[b]}" for a, b in self._panels.pairs for _ in range(n)
+        ]:
             measures = {
                 "difference": comparison_of(versus, self._risks, self._pairs, "difference"),
                 "ratio": comparison_of(versus, self._risks, self._pairs, "ratio"),
@@ -110,7 +145,13 @@ class RiskCurves(Estimated):
         tables = [
             table.select(pl.lit(measure).alias("measure"), pl.all()) for measure, table in measures.items()
         ]
-        return self._keyed(pl.concat(tables))
+        firsts = [a for a, _ in self._panels.pairs]
+        curves = [
+            own
+            for measure in measures
+            for own in (range(self._panels.size) if measure == "restricted_mean" else firsts)
+        ]
+        return self._keyed(pl.concat(tables), curves)
 
     def at(self, time: Any = None) -> Derived:
         """Risks, differences, ratios and restricted mean survival at one time.
@@ -132,8 +173,12 @@ class RiskCurves(Estimated):
         if label not in names:
             more = "Ask for it with times=" if self._is_continuous else f"Choose from {listing(names)}"
             raise OptionError(f"The curves have no time {label}. {more}.")
-        risks = self._table.drop("n").insert_column(1, pl.lit("risk").alias("measure"))
-        both = pl.concat([risks, self.comparisons.rename({self.comparisons.columns[0]: risks.columns[0]})])
+        risks = self._table.drop("n").insert_column(
+            1 + (self._panels.groups is not None), pl.lit("risk").alias("measure")
+        )
+        both = pl.concat(
+            [risks, self.comparisons.rename(dict(zip(self.comparisons.columns, risks.columns, strict=True)))]
+        )
         rows = both.filter(np.arange(both.height) % len(names) == names.index(label))
         notes = [LOG_SCALE]
         if not self._is_continuous:
@@ -156,12 +201,14 @@ class RiskCurves(Estimated):
         as_steps = self._is_continuous or self._analysis.outcome.request.family == "cox"
         with style.canvas(ax, 3.6 + (0.2 * len(self._names) if self._is_continuous else 0)) as ax:
             for i, name in enumerate(self._names):
+                for key in self._panels.keys([i]):
+                    name = f"{name}, {key.name} = {show(key[0])}"
                 own = self._table.slice(i * len(x), len(x))
                 risk, low, high = (own[column].to_numpy() for column in ("estimate", "conf_low", "conf_high"))
                 # The reference comes last, and takes the colour that the first arm has in other plots.
                 colour, text, known = (
                     style.colour((i + 1) % len(self._names)),
-                    style.label(name, 20),
+                    style.label(name, 28),
                     np.isfinite(risk),
                 )
                 ax.fill_between(
@@ -198,9 +245,9 @@ class RiskCurves(Estimated):
         ax.annotate("at risk", (1.03, 0), xycoords="axes fraction", **below)
 
 
-def numbers_at_risk(analysis: Analysis, clock: Clock, arms: Sequence[float], grid: Grid) -> Array:
-    """For each arm, how many people are at risk at 0 and at each of the grid's times."""
-    ledger, times = analysis.protocol.ledger, np.append(0, grid.horizons)
+def numbers_at_risk(analysis: Analysis, clock: Clock, panels: Panels, grid: Grid) -> Array:
+    """For each cell, how many people are at risk at 0 and at each of the grid's times."""
+    times = np.append(0, grid.horizons)
     return analysis.cohort.total(
-        lambda part: np.array([clock.still_at_risk(part, ledger.arms(part) == arm, times) for arm in arms])
+        lambda part: np.array([clock.still_at_risk(part, own, times) for own in panels.followers(part)])
     )

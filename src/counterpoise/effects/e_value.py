@@ -13,7 +13,7 @@ from counterpoise.effects.analysis import Analysis, Derived, analysis_of
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
-from counterpoise.effects.sensitivity import headline
+from counterpoise.effects.sensitivity import headline, with_subgroups_in_term
 from counterpoise.entry import public
 from counterpoise.errors import OptionError
 from counterpoise.inference.intervals import comparison_of
@@ -53,9 +53,12 @@ def e_value(result: Msm | Effect | RiskCurves) -> Derived:
         "A confounder would need this risk ratio with both treatment and outcome to explain the effect away."
     ]
     if isinstance(result, RiskCurves):
-        if len(result._names) < 2:
+        if not result._pairs:
             raise OptionError("An E-value needs two strategies to compare. Give risk_curves a second one.")
-        table, scale = result.at().table.filter(measure="ratio"), "risk ratios"
+        table, scale = (
+            with_subgroups_in_term(result.at().table[:, 1:].filter(measure="ratio").drop("measure")),
+            "risk ratios",
+        )
         notes.append(f"{result.at().title}.")
     elif isinstance(result, Msm):
         table, scale = headline(result), result._scale.removeprefix("log ")
@@ -65,6 +68,8 @@ def e_value(result: Msm | Effect | RiskCurves) -> Derived:
             )
         if result._link != "identity":
             table = table.with_columns(pl.col("estimate", "conf_low", "conf_high").exp())
+    elif not result._pairs:
+        raise OptionError("An E-value needs two strategies to compare. Give cp.clone a second one.")
     else:
         table, scale = _compared(result)
     ratios, how = _as_risk_ratios(table["estimate", "conf_low", "conf_high"].to_numpy().T, scale, analysis)

@@ -1,37 +1,43 @@
-"""The effect of one decision: each arm's mean outcome, weighted or doubly robust."""
+"""The effect of one decision or of some strategies: each arm's mean outcome, weighted or doubly robust."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from counterpoise.diagnostics.imbalance import arm_pairs
+from counterpoise.effects.adjustment import sequential
 from counterpoise.effects.analysis import Analysis, Leaving, open_analysis
 from counterpoise.effects.means import Effect, Scale, effect_table
+from counterpoise.effects.panels import (
+    arms_as_strategies,
+    as_risks,
+    count_followers,
+    make_panels,
+    need_arms,
+    outcome_within,
+    times_followed,
+)
+from counterpoise.effects.standardise import model_free
 from counterpoise.engine.families import Gaussian, Logistic
 from counterpoise.engine.problem import Problem
 from counterpoise.engine.solve import pose
 from counterpoise.entry import expect, public, recorded
-from counterpoise.errors import DesignError, OptionError, code, count
+from counterpoise.errors import DesignError, OptionError, code
 from counterpoise.estimators.augmented import Augmented
-from counterpoise.estimators.means import ArmCells, Means
-from counterpoise.formula.expression import Node, call, column, outcome_named
-from counterpoise.formula.learn import Categories, learn
+from counterpoise.estimators.means import ArmCells
+from counterpoise.formula.expression import call, outcome_named
 from counterpoise.formula.sample import Sample, refuse_missing, take_census
-from counterpoise.formula.terms import Formula, parse_formula
+from counterpoise.formula.terms import Formula, Term, parse_formula
 from counterpoise.inference.estimator import Estimator
 from counterpoise.inference.options import Interval, Options, Variance
 from counterpoise.notes import Note
 from counterpoise.protocol.columns import check_held_fixed, name_held_columns
 from counterpoise.protocol.kinds import Kind
 from counterpoise.protocol.outcomes import Request
-from counterpoise.protocol.positivity import check_positivity
-from counterpoise.protocol.protocol import Protocol
-from counterpoise.result import with_keys
 from counterpoise.weighting.weights import Weights, scheme_of
-
-_MOST_CELLS = 200
 
 
 @recorded
@@ -43,6 +49,9 @@ def effect(
     scale: Scale = "difference",
     by: str | None = None,
     adjust: bool | str | None = None,
+    learner: Any = None,
+    time: Any = None,
+    competing: str | None = None,
     kind: Kind | None = None,
     leaving: Leaving | None = None,
     interval: Interval = "corrected",
@@ -51,21 +60,31 @@ def effect(
     replicates: int | None = None,
     seed: int | None = None,
 ) -> Effect:
-    """Each arm's mean outcome, and their difference or ratio, for one decision.
+    """The mean outcome under each arm or strategy, and their difference or ratio.
 
     Parameters
     ----------
     weights : Weights
+        Those of one decision, of clones, or of trials.
     outcome : str
-        A column, or a comparison such as ``"status == 2"``. With long data, its value at the study's final
-        time is used.
+        A column, or a comparison such as ``"status == 2"``. With long data, its value at `time` is used.
+        For an event that ends follow-up, the result is its risk by then.
     scale : {"difference", "ratio", "odds_ratio"}
     by : str, optional
         A baseline column whose levels are the subgroups.
     adjust : str or True, optional
         Covariates for an outcome model, which makes the estimate doubly robust (AIPW). They are crossed
         with the treatment unless they already hold it. ``True`` takes the treatment model's terms. The
-        model is logistic for a 0/1 outcome, and linear otherwise.
+        model is logistic for a 0/1 outcome, and linear otherwise. For clones there is one for each time
+        (TMLE), which may hold covariates that change, and to which the treatment is added as a term of its
+        own.
+    learner : regressor, optional
+        For clones with `adjust`: any object with ``fit`` and ``predict``, cross-fitted in place of the
+        regressions.
+    time : optional
+        By default, the last.
+    competing : str, optional
+        Another event that ends follow-up. The risk is then the cumulative incidence.
     kind, leaving, interval, variance, cluster, replicates, seed
         As in `msm`.
 
@@ -81,90 +100,123 @@ def effect(
     ['a = 1', 'a = 0', 'difference']
     """
     expect(outcome, str, "the name of the outcome's column")
-    protocol = scheme_of(weights).protocol
-    need_arms(protocol, "cp.effect")
-    cohort, response = protocol.cohort, protocol.response
-    subgroup = None if by is None else call("C", call("baseline", column(by)) if cohort.time else column(by))
-    formula = Formula(
-        outcome_named(outcome, cohort.source.names), ((), *([(subgroup,)] if subgroup else [])), outcome
+    scheme = scheme_of(weights)
+    need_arms(scheme, "cp.effect")
+    if learner is not None and not (adjust and scheme.copies):
+        raise OptionError(
+            "learner= replaces the regressions of adjust= on clones. Give both of those, or leave it out."
+        )
+    request = Request(
+        "effect",
+        outcome_within(outcome, by, scheme.cohort),
+        last_only=True,
+        kind=kind,
+        leaving=leaving,
+        stabilised=not adjust,
+        competing=outcome_named(competing, scheme.cohort.source.names) if competing else None,
+        time=time,
     )
-    request = Request("effect", formula, last_only=True, kind=kind, leaving=leaving, stabilised=not adjust)
-    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval))
-    check_positivity(analysis.protocol)
-    cells, levels = _cells(analysis, subgroup)
-    estimator: Estimator = Means(analysis.outcome, cells)
-    if adjust:
-        problem = _outcome_model(analysis, adjust)
-        estimator = Augmented(problem, cells, analysis.target)
-        analysis = analysis.noting(
-            [
-                Note(f"The outcome model is {code(problem.design.formula.text)}.", "adjustment"),
-                *name_held_columns(protocol, problem.design.formula),
-            ]
+    options = Options(
+        variance, cluster, replicates, seed, interval, sequential=bool(adjust and scheme.copies)
+    )
+    analysis = open_analysis(weights, request, options)
+    analysis.check_positivity()
+    scheme, times, arms = analysis.scheme, analysis.cohort.times, analysis.scheme.response.arms
+    order = scheme.copies.shown if scheme.copies else (1, 0) if len(arms) == 2 else range(len(arms))
+    panels, when = make_panels(analysis, arms_as_strategies(scheme, order), by), request.when(times)
+    cells, places = panels.cells(scheme.ledger)
+    span = (
+        np.arange(times_followed(analysis.outcome)[0], when + 1)
+        if analysis.outcome.is_hazard
+        else np.array([when])
+    )
+    if not len(span):
+        raise OptionError(f"Follow-up starts after {times.describe([when])}. Choose a later time=.")
+    estimator, notes = (
+        _doubly_robust(analysis, cells, adjust, learner)
+        if adjust
+        else (model_free(analysis.outcome, cells, span), [])
+    )
+    analysis, sizes = analysis.noting(notes), count_followers(analysis, panels)[:, when]
+    means = analysis.inference.infer(estimator)
+    means = means.take((places + 1) * (len(means.values) // cells.size) - 1)
+    if analysis.outcome.is_hazard:
+        means = as_risks(analysis, panels, means)
+    else:
+        sample = analysis.outcome.sample
+        means = analysis.as_proportions(
+            means.only_where(sizes > 0), lambda part: panels.followers(part) & sample.uses(part)
         )
-    sample, arms = analysis.outcome.sample, response.arms
-    sizes = cohort.total(lambda part: (cells.flags(part) & sample.uses(part)).sum(axis=1))
-    means = analysis.inference.infer(estimator).only_where(sizes > 0)
-    means = analysis.as_proportions(means, lambda part: cells.flags(part) & sample.uses(part))
 
-    starts, binary = range(0, cells.size, len(arms)), len(arms) == 2
-    shown = [start + arm for start in starts for arm in ((1, 0) if binary else range(len(arms)))]
-    means, versus = means.take(shown), [(0, 1)] if binary else arm_pairs(len(arms))
-    pairs = [(start + a, start + b) for start in starts for a, b in versus]
-    labels = [scale if binary else f"{scale}: {arms[a]} against {arms[b]}" for _ in starts for a, b in versus]
-    names = [f"{response.node.text} = {arms[j % len(arms)]}" for j in shown]
-    table = effect_table(means, names, sizes[shown], pairs, labels, scale)
-    if by is not None and levels is not None:
-        group = np.array([*range(cells.size), *(a for a, _ in pairs)]) // len(arms)
-        table = with_keys([levels.series(by).gather(group)], table)[np.argsort(group, kind="stable")]
+    pairs, labels = panels.pairs, []
+    if len(arms) > 2 and not scheme.copies:
+        pairs = [
+            (start + a, start + b)
+            for start in range(0, cells.size, len(arms))
+            for a, b in arm_pairs(len(arms))
+        ]
+        labels = [f"{scale}: {arms[a % len(arms)]} against {arms[b % len(arms)]}" for a, b in pairs]
     how = "Doubly robust" if adjust else "Weighted"
-    heading = f"{how} effect of `{response.node.text}` on `{outcome}` ({analysis.scheme.population})"
-    return Effect(analysis, heading, table, scale, means, pairs)
+    at = f" {'by' if analysis.outcome.is_hazard else 'at'} {times.describe([when])}" if times.name else ""
+    heading = (
+        f"{how} effect of `{scheme.protocol.main.response.text}` on `{outcome}`{at} ({scheme.population})"
+    )
+    return Effect(
+        analysis,
+        heading,
+        effect_table(means, panels, sizes, pairs, scale, labels),
+        scale,
+        means,
+        pairs,
+        panels,
+    )
 
 
-def need_arms(protocol: Protocol, what: str) -> None:
-    """Refuse weights that are not of one decision between arms."""
-    if not (protocol.one_decision and protocol.response.arms):
-        raise OptionError(
-            f"{what} compares the arms of one decision. Use cp.msm, and then cp.contrast or cp.risk_curves."
+def _doubly_robust(
+    analysis: Analysis, cells: ArmCells, adjust: bool | str, learner: Any
+) -> tuple[Estimator, list[Note]]:
+    expect(adjust, (bool, str), "covariates as text, or True, for adjust=")
+    if analysis.scheme.copies:
+        estimator = sequential(
+            analysis, _covariates(analysis, adjust), learner, has_subgroups=cells.n_groups > 1
         )
+        how = "regressions" if learner is None else f"cross-fitted {type(learner).__name__}"
+        return estimator, [
+            Note(
+                f"At each time, the outcome model ({how}) is {code(estimator.design.formula.text)}.",
+                "adjustment",
+            )
+        ]
+    problem = _outcome_model(analysis, adjust)
+    formula = problem.design.formula
+    notes = [
+        Note(f"The outcome model is {code(formula.text)}.", "adjustment"),
+        *name_held_columns(analysis.protocol, formula),
+    ]
+    return Augmented(problem, cells, analysis.target), notes
 
 
-def _cells(analysis: Analysis, subgroup: Node | None) -> tuple[ArmCells, Categories | None]:
-    protocol, outcome = analysis.protocol, analysis.outcome
-    cells = ArmCells(protocol.ledger, len(protocol.response.arms))
-    if subgroup is None:
-        return cells, None
-    check_held_fixed(protocol, outcome.formula, declared=True)
-    sample = learn(analysis.cohort, outcome.sample, [subgroup], outcome.census.by_time > 0)
-    levels = sample.context.states[subgroup]
-    if len(levels.names) * cells.n_arms > _MOST_CELLS:
-        raise OptionError(
-            f"`{subgroup.columns[0]}` has {count(len(levels.names), 'level')}, too many for subgroups. "
-            "Group them, or use cp.msm."
-        )
-    return replace(
-        cells,
-        n_groups=len(levels.names),
-        subgroups=lambda part: levels.codes(sample.scope(part).value(subgroup)),
-    ), levels
+def _covariates(analysis: Analysis, adjust: bool | str) -> tuple[Term, ...]:
+    if not isinstance(adjust, str):
+        return analysis.protocol.main.fitted.design.formula.terms
+    stated, node = (
+        parse_formula(adjust, response="~" in adjust and not adjust.lstrip().startswith("~")),
+        analysis.outcome.node,
+    )
+    if stated.response not in (None, node):
+        raise OptionError(f"adjust= must model `{node.text}`. Give only the covariates.")
+    return stated.terms
 
 
 def _outcome_model(analysis: Analysis, adjust: bool | str) -> Problem:
     """The regression of a doubly robust estimate, crossed with the treatment unless it holds that already."""
-    expect(adjust, (bool, str), "covariates as text, or True, for adjust=")
     cohort, protocol, outcome = analysis.cohort, analysis.protocol, analysis.outcome
     if cohort.time or analysis.target.moves or protocol.main.method not in ("score", "balancing"):
         raise OptionError(
-            "adjust= needs one row per person, and the ATE, ATT or ATC from cp.weigh. Otherwise put the "
-            "covariates in cp.msm, and use cp.contrast."
+            "adjust= needs one row per person, and the ATE, ATT or ATC from cp.weigh. For long data, give "
+            "it cp.clone(weights). Otherwise put the covariates in cp.msm, and use cp.contrast."
         )
-    arm, node, terms = protocol.main.response, outcome.node, protocol.main.fitted.design.formula.terms
-    if isinstance(adjust, str):
-        stated = parse_formula(adjust, response="~" in adjust and not adjust.lstrip().startswith("~"))
-        if stated.response not in (None, node):
-            raise OptionError(f"adjust= must model `{node.text}`. Give only the covariates.")
-        terms = stated.terms
+    arm, node, terms = protocol.main.response, outcome.node, _covariates(analysis, adjust)
     if not any(arm in factor.walk() for term in terms for factor in term):
         factor = call("C", arm) if protocol.response.categories else arm
         terms = (*terms, (factor,), *((factor, *term) for term in terms if term))

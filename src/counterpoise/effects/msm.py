@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
 from counterpoise.effects.analysis import Analysis, Estimated, Leaving, open_analysis
+from counterpoise.effects.standardise import OutcomeModel, doubt_model
 from counterpoise.effects.trust import doubt_linear_risks
 from counterpoise.engine.families import Family, Gaussian, LinearBinomial, LogBinomial, Logistic, Poisson
 from counterpoise.engine.solve import pose
@@ -19,7 +20,7 @@ from counterpoise.estimators.cox import CoxOnDurations
 from counterpoise.estimators.durations import make_clock
 from counterpoise.estimators.regression import Regression
 from counterpoise.formula.design import Coefficient
-from counterpoise.formula.expression import call, column
+from counterpoise.formula.expression import call, column, outcome_named
 from counterpoise.formula.terms import parse_formula
 from counterpoise.inference.estimates import Estimates
 from counterpoise.inference.intervals import table_of
@@ -28,7 +29,6 @@ from counterpoise.models.checks import check_lags
 from counterpoise.notes import Note, setting
 from counterpoise.protocol.kinds import Kind
 from counterpoise.protocol.outcomes import Outcome, Request, filled_covariates
-from counterpoise.protocol.positivity import check_positivity
 from counterpoise.result import Array
 from counterpoise.weighting.weights import Weights, scheme_of
 
@@ -50,7 +50,7 @@ class Msm(Estimated):
     """A fitted marginal structural model. `.table` holds its coefficients, on the link scale."""
 
     _link: str
-    _regression: Regression
+    _outcome_model: OutcomeModel
     _found: Estimates | DesignError  # a hazard model may serve a strategy that its coefficients cannot
 
     @property
@@ -62,6 +62,10 @@ class Msm(Estimated):
     def vcov(self) -> Array:
         """The covariance matrix of the coefficients, in the table's order; NaN where one has no estimate."""
         return self._coefficients.vcov
+
+    @property
+    def _regression(self) -> Regression:
+        return self._outcome_model.event
 
     @property
     def _coefficients(self) -> Estimates:
@@ -105,7 +109,8 @@ class Msm(Estimated):
     @property
     def title(self) -> str:
         census, among = self._analysis.outcome.census, self._analysis.scheme.among
-        size = f"{count(census.by_time.sum(), 'row')}, {count(census.people, 'person', 'people')}"
+        unit = copies.unit if (copies := self._analysis.scheme.copies) else ("person", "people")
+        size = f"{count(census.by_time.sum(), 'row')}, {count(census.people, *unit)}"
         scale = f"{self._scale} {among}".strip()
         return f"Marginal structural model ({self._family}): {self.formula}\n{size}; coefficients are {scale}"
 
@@ -124,6 +129,10 @@ class Msm(Estimated):
                 if blank
             ]:
                 notes.append(f"{text}: {listing(found, 10)}.")
+        if competing := self._analysis.outcome.request.competing:
+            notes.append(
+                f"The coefficients are those of the event's hazard among people free of `{competing.text}`."
+            )
         if self._link != "identity":
             notes.append("The estimate and its std_error are on the log scale.")
         return self._notes_with(*notes, *self._found.notes)
@@ -131,7 +140,8 @@ class Msm(Estimated):
     def _doubts(self) -> list[Note]:
         analysis = self._analysis
         linear = doubt_linear_risks(analysis.scheme, analysis.outcome) if self._link == "identity" else []
-        return [*super()._doubts(), *linear]
+        last = int(np.flatnonzero(analysis.outcome.census.by_time)[-1])
+        return [*super()._doubts(), *linear, *doubt_model(analysis, self._outcome_model, None, last)]
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the coefficients that do not belong to time alone, as ratios if they are logarithms."""
@@ -157,6 +167,7 @@ def msm(
     link: Literal["logit", "log", "identity"] | None = None,
     rows: Literal["all", "last"] = "all",
     duration: str | None = None,
+    competing: str | None = None,
     kind: Kind | None = None,
     leaving: Leaving | None = None,
     interval: Interval = "corrected",
@@ -181,6 +192,10 @@ def msm(
         ``"last"`` uses the study's final time only, for an end-of-study outcome.
     duration : str, optional
         For ``"cox"`` with one row per person: the column of follow-up times.
+    competing : str, optional
+        Another event that ends follow-up, such as death. It gets a model with the same terms, and
+        `risk_curves` then gives the cumulative incidence. The coefficients are those of the event's own
+        hazard.
     kind : {"event", "repeated"}, optional
         Whether a 0/1 outcome is an event that ends follow-up, or is measured afresh at each time. You are
         asked where the data do not show it. Rows after an ``"event"`` are left out of every model.
@@ -213,7 +228,7 @@ def msm(
     usual, *_ = FAMILIES[family]
     check_choice("link", chosen := link or usual, FAMILIES[family])
     protocol, parsed = scheme_of(weights).protocol, parse_formula(formula)
-    time, terms = protocol.cohort.time, parsed.terms
+    time, terms = scheme_of(weights).cohort.time, parsed.terms
     if duration is not None and (family != "cox" or time is not None):
         raise OptionError('duration= names a column, for family="cox" with one row per person. Leave it out.')
     if family == "cox":
@@ -235,42 +250,47 @@ def msm(
         duration=column(duration) if duration else None,
         kind=kind,
         leaving=leaving,
+        competing=outcome_named(competing, protocol.cohort.source.names) if competing else None,
     )
     analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval))
-    analysis = analysis.noting(protocol.response.coding)
+    analysis = analysis.noting(analysis.scheme.response.coding)
     if family == "cox" and analysis.outcome.kind == "repeated":
         raise DesignError(
             "A Cox model is of an event that ends follow-up, and rows come after the person's "
             f"`{request.node.text}`. To study the first event, {setting('msm', kind='event')}."
         )
-    regression = regression_on(analysis, analysis.outcome, chosen)
+    model = outcome_model(analysis, analysis.outcome, chosen)
     try:
-        check_positivity(analysis.protocol)
+        analysis.check_positivity()
     except DesignError as error:
-        if not analysis.outcome.is_hazard:
+        if not analysis.outcome.is_hazard or analysis.scheme.copies:
             raise
-        return Msm(analysis, chosen, regression, error)
-    return Msm(analysis, chosen, regression, analysis.inference.infer(regression))
+        return Msm(analysis, chosen, model, error)
+    return Msm(analysis, chosen, model, analysis.inference.infer(model.event))
 
 
-def regression_on(analysis: Analysis, outcome: Outcome, link: str) -> Regression:
-    """The estimator of an outcome model on some rows."""
+def outcome_model(analysis: Analysis, outcome: Outcome, link: str) -> OutcomeModel:
+    """The estimators of an outcome model on some rows."""
     cohort, request, sample = analysis.cohort, outcome.request, outcome.sample
-    problem = pose(
-        cohort,
-        request.formula,
-        sample,
-        outcome.census,
-        FAMILIES[request.family][link][0],
-        outcome.values,
-        None,
-    )
-    if cohort.time and analysis.protocol.decisions:
+    family = FAMILIES[request.family][link][0]
+    problem = pose(cohort, request.formula, sample, outcome.census, family, outcome.values, None)
+    if cohort.time and analysis.protocol.decisions and not analysis.scheme.copies:
         check_lags(cohort, problem, analysis.protocol.treatment)
     design = problem.design
     shown = np.flatnonzero(
         [request.family != "cox" or bool(design.predictors[c.predictor]) for c in design.coefficients]
     )
-    if request.duration is None:
-        return Regression(problem, shown)
-    return CoxOnDurations(problem, shown, make_clock(cohort, sample, request.duration, outcome.values))
+    if request.duration is not None:
+        clock = make_clock(cohort, sample, request.duration, partial(sample.numbers, request.ending))
+        problems = [
+            problem,
+            *([replace(problem, response=outcome.competing_values)] if request.competing else []),
+        ]
+        return OutcomeModel(*(CoxOnDurations(own, shown, clock) for own in problems))
+    if request.competing is None:
+        return OutcomeModel(Regression(problem, shown))
+    spared = design.sample.within(lambda part: sample.marks(part, outcome.values(part) == 0))
+    competing = replace(
+        problem, design=replace(design, sample=spared), response=partial(spared.numbers, request.competing)
+    )
+    return OutcomeModel(Regression(problem, shown), Regression(competing, shown))

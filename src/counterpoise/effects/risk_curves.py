@@ -12,20 +12,19 @@ import numpy as np
 from counterpoise.effects.analysis import Analysis, analysis_of
 from counterpoise.effects.curves import RiskCurves, numbers_at_risk
 from counterpoise.effects.grid import Grid, areas_of_periods, areas_of_steps, duration_grid, visit_grid
-from counterpoise.effects.msm import Msm, regression_on
+from counterpoise.effects.msm import Msm, outcome_model
+from counterpoise.effects.panels import as_risks, count_followers, make_panels, read_strategies
+from counterpoise.effects.standardise import OutcomeModel, check_subgroups, standardiser
 from counterpoise.entry import expect, public, recorded
 from counterpoise.errors import DesignError, OptionError
 from counterpoise.estimators.cox import CoxOnDurations
 from counterpoise.estimators.durations import so_far
-from counterpoise.estimators.regression import Regression
-from counterpoise.estimators.risks import RisksByDuration, RisksByVisit
 from counterpoise.formula.sample import take_census
 from counterpoise.inference.options import Interval
 from counterpoise.notes import Note
 from counterpoise.protocol.positivity import check_positivity
-from counterpoise.protocol.strategies import Given, follows_any, needs_of, read_strategy
+from counterpoise.protocol.strategies import Given, follows_any, needs_of
 from counterpoise.protocol.timing import check_entry
-from counterpoise.protocol.world import make_world
 from counterpoise.result import Array
 
 
@@ -33,9 +32,10 @@ from counterpoise.result import Array
 @public
 def risk_curves(
     result: Msm,
-    strategies: Sequence[Given] | Mapping[str, Given] = ("always", "never"),
+    strategies: Sequence[Given] | Mapping[str, Given] | None = None,
     *,
     times: Sequence[Any] = (),
+    by: str | None = None,
     interval: Interval | None = None,
 ) -> RiskCurves:
     """The risk of the event over time under each strategy, standardised over baseline covariates.
@@ -44,11 +44,14 @@ def risk_curves(
     ----------
     result : Msm
         A pooled logistic or Cox model.
-    strategies : list or dict
+    strategies : list or dict, optional
         Each is ``"always"``, ``"never"``, one arm or dose, or a sequence with a value for each time.
-        A dict names them. The last is the reference for comparisons.
+        A dict names them. The last is the reference for comparisons. By default, always and never. For clones
+        and trials, name their strategies; by default, all of them.
     times : list, optional
         Times to print. The last is the one for `.at()`, reports, `sensitivity` and `e_value`.
+    by : str, optional
+        A baseline column of the model, whose levels are the subgroups.
     interval : {"corrected", "wald"}, optional
         By default, the model's own.
 
@@ -75,47 +78,48 @@ def risk_curves(
             'Risk curves need a hazard model of an event that ends follow-up: family="binomial" or "cox", '
             "on all rows."
         )
-    late = check_entry(protocol, "a risk")
-    given = (
-        strategies.items()
-        if isinstance(strategies, Mapping)
-        else [(None, own) for own in ([strategies] if isinstance(strategies, str) else strategies)]
-    )
-    followed = [
-        read_strategy(protocol, outcome.counted, own, shown[-1], name and str(name)) for name, own in given
-    ]
-    names, courses = [strategy.name for strategy in followed], [strategy.course for strategy in followed]
-    if not 0 < len(names) == len(set(names)):
+    late = [] if analysis.scheme.copies else check_entry(protocol, "a risk")
+    followed, model = read_strategies(analysis, _named(strategies), shown[-1]), result._outcome_model
+    if not 0 < len(followed) == len({own.name for own in followed}):
         raise OptionError("Give at least one strategy, and each only once.")
-    world, regression = make_world(protocol, outcome), result._regression
     if isinstance(result._found, DesignError):
-        analysis, regression = _among_followers(analysis, result, courses)
-    analysis = analysis.noting([*late, *(note for strategy in followed for note in strategy.cautions)])
-    inference, target = analysis.inference, analysis.target
-    if isinstance(regression, CoxOnDurations):
-        clock = regression.clock
+        analysis, model = _among_followers(analysis, result, [own.course for own in followed])
+    analysis = analysis.noting(
+        [*late, *check_subgroups(analysis, by), *(note for own in followed for note in own.cautions)]
+    )
+    inference, panels = analysis.inference, make_panels(analysis, followed, by)
+    if isinstance(model.event, CoxOnDurations):
+        clock = model.event.clock
         grid = duration_grid(clock, times, analysis.cohort.n_people)
-        risks = inference.infer(RisksByDuration(regression, world, target, courses, grid.reached))
-        survival = _between(risks.values, so_far(regression.risk_sets(inference.original).hazard), grid)
-        areas, sizes = (
-            areas_of_steps(survival, clock, grid),
-            numbers_at_risk(analysis, clock, [own[0] for own in courses], grid),
-        )
+        risks = inference.infer(standardiser(analysis, model, panels, grid.reached))
+        survival = _between(risks.values, so_far(model.event.risk_sets(inference.original).hazard), grid)
+        areas, sizes = areas_of_steps(survival, clock, grid), numbers_at_risk(analysis, clock, panels, grid)
     else:
         grid = visit_grid(analysis.cohort.times, shown, times)
-        risks = inference.infer(RisksByVisit(regression, world, target, courses, shown))
+        risks = inference.infer(standardiser(analysis, model, panels, shown))
         areas, sizes = (
             areas_of_periods(risks.values, grid),
-            np.array([own.followers[[shown[0], *shown]] for own in followed]),
+            count_followers(analysis, panels)[:, [shown[0], *shown]],
         )
-    risks = analysis.as_proportions(risks, analysis.starting(courses))
     heading = f"Risk of `{outcome.node.text}` {analysis.scheme.among}".strip()
-    return RiskCurves(analysis, heading, names, grid, risks, areas, sizes, result)
+    return RiskCurves(
+        analysis, heading, panels, grid, as_risks(analysis, panels, risks), areas, sizes, result
+    )
+
+
+def _named(strategies: Sequence[Given] | Mapping[str, Given] | None) -> list[tuple[str | None, Given]] | None:
+    if isinstance(strategies, Mapping):
+        return [(str(name), own) for name, own in strategies.items()]
+    return (
+        None
+        if strategies is None
+        else [(None, own) for own in ([strategies] if isinstance(strategies, str) else strategies)]
+    )
 
 
 def _among_followers(
     analysis: Analysis, result: Msm, courses: Sequence[Array]
-) -> tuple[Analysis, Regression]:
+) -> tuple[Analysis, OutcomeModel]:
     """Where another strategy lacks positivity, its rows must not inform the risks under these."""
     ledger, outcome = analysis.protocol.ledger, analysis.outcome
     check_positivity(analysis.protocol, partial(needs_of, ledger, courses))
@@ -129,7 +133,7 @@ def _among_followers(
         "Other strategies lack positivity, so the model was fitted only to those who follow these.",
         "strategy",
     )
-    return analysis.noting([note]), regression_on(
+    return analysis.noting([note]), outcome_model(
         analysis, replace(outcome, sample=sample, census=census), result._link
     )
 

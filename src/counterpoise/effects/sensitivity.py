@@ -16,7 +16,7 @@ from counterpoise.effects.means import LOG_SCALE, Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.entry import check_number, public, remake
 from counterpoise.errors import OptionError
-from counterpoise.models.roles import FROM_TREATMENT
+from counterpoise.models.roles import FROM_TREATMENT, Role
 from counterpoise.weighting.truncation import truncate
 from counterpoise.weighting.weights import Weights
 
@@ -24,22 +24,26 @@ from counterpoise.weighting.weights import Weights
 def headline(result: Estimated) -> pl.DataFrame:
     """The rows of a result that state an effect of treatment."""
     if isinstance(result, Effect):
-        table = result.comparisons
-        keys = table.columns[: table.columns.index("term")]
-        parts = [*(pl.lit(f"{key} = ") + pl.col(key).cast(pl.String) for key in keys), pl.col("term")]
-        return table.with_columns(term=pl.concat_str(parts, separator=", ")).drop(keys)
+        return with_subgroups_in_term(result.comparisons if result._pairs else result.table.drop("n"))
     if isinstance(result, RiskCurves):
-        measure, name = ("difference", "risk difference") if len(result._names) > 1 else ("risk", "risk")
-        return (
-            result.at().table.filter(measure=measure).with_columns(term=f"{name}: " + pl.col("term"))[:, 2:]
-        )
+        measure, name = ("difference", "risk difference") if result._pairs else ("risk", "risk")
+        rows = result.at().table[:, 1:].filter(measure=measure).drop("measure")
+        return with_subgroups_in_term(rows.with_columns(term=f"{name}: " + pl.col("term")))
     assert isinstance(result, Msm)
-    roles = analysis_of(result).protocol.roles(analysis_of(result).outcome.formula.atoms)
+    scheme, atoms = analysis_of(result).scheme, analysis_of(result).outcome.formula.atoms
+    roles = {scheme.response.node: Role.TREATMENT} if scheme.copies else scheme.protocol.roles(atoms)
     causal = [
-        any(roles[atom] in FROM_TREATMENT for factor in own.term for atom in factor.atoms)
+        any(roles.get(atom) in FROM_TREATMENT for factor in own.term for atom in factor.atoms)
         for own in result._shown
     ]
     return result.table.filter(pl.Series(causal)) if any(causal) else result.table
+
+
+def with_subgroups_in_term(table: pl.DataFrame) -> pl.DataFrame:
+    """A table with the columns before `term` written into it."""
+    keys = table.columns[: table.columns.index("term")]
+    parts = [*(pl.lit(f"{key} = ") + pl.col(key).cast(pl.String) for key in keys), pl.col("term")]
+    return table.with_columns(term=pl.concat_str(parts, separator=", ")).drop(keys)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,7 +8,6 @@ from counterpoise.data.partition import Partition
 from counterpoise.engine.problem import RowValues
 from counterpoise.notes import Note
 from counterpoise.protocol.outcomes import Outcome
-from counterpoise.protocol.protocol import Protocol
 from counterpoise.result import Array
 from counterpoise.weighting.scheme import Scheme
 
@@ -22,7 +21,7 @@ def doubt_heavy_weights(scheme: Scheme, outcome: Outcome) -> list[Note]:
     """A tail so long that the heaviest people are likely to be missing from the sample."""
     if scheme.matched:
         return []
-    weighing, groups = scheme.weighing, _groups(scheme.protocol)
+    weighing, groups = scheme.weighing, _groups(scheme)
 
     def tails(part: Partition) -> tuple[Array, tuple[list[Array], ...]]:
         used = outcome.sample.uses(part)
@@ -64,7 +63,7 @@ def _tail_index(heaviest: Array, n: int) -> float:
 
 def doubt_linear_risks(scheme: Scheme, outcome: Outcome) -> list[Note]:
     """A coefficient on the scale of risks does not know that it is a difference of proportions."""
-    groups = _groups(scheme.protocol)
+    groups = _groups(scheme)
 
     def tally(part: Partition) -> Array:
         y, rows = outcome.values(part), outcome.sample.rows(part).index
@@ -82,9 +81,9 @@ def doubt_linear_risks(scheme: Scheme, outcome: Outcome) -> list[Note]:
     return [Note(text, "variance", "problem")]
 
 
-def _groups(protocol: Protocol) -> RowValues:
+def _groups(scheme: Scheme) -> RowValues:
     """The rows of each group whose weights are compared with each other."""
-    ledger, arms = protocol.ledger, np.arange(len(protocol.response.arms))[:, None]
-    if protocol.one_decision and len(arms):
+    ledger, arms = scheme.ledger, np.arange(len(scheme.response.arms))[:, None]
+    if ledger.one_decision and len(arms):
         return lambda part: ledger.arms(part) == arms
     return lambda part: np.ones((1, len(part)), dtype=bool)

@@ -20,7 +20,9 @@ _CHECKS = {"variance": "interval"}
 def diagnose_for(weights: Weights, outcome: Outcome) -> list[Finding]:
     """The findings of some weights, as they bear on an estimate that has passed the protocol's questions."""
     try:
-        table = diagnose(weights, event=outcome.node.source if outcome.kind == "event" else None).table
+        table = diagnose(
+            weights, event=outcome.request.ending.source if outcome.kind == "event" else None
+        ).table
     except CounterpoiseError as error:
         return [Finding("warning", "weights", f"The weights could not be checked. {error.anonymous}")]
     found = [Finding(*row) for row in table.select(Finding._fields).iter_rows()]

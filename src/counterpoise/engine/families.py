@@ -109,6 +109,17 @@ class Logistic(Family):
         return np.asarray(expit(eta[0]) * expit(-eta[0]))
 
 
+class Fractional(Logistic):
+    """The logit link for a response between 0 and 1."""
+
+    def terms(self, eta: Array, y: Array) -> Terms:
+        small = np.exp(-np.abs(eta[0]))
+        mean = np.where(eta[0] > 0, 1, small) / (1 + small)
+        return one_predictor(
+            y * eta[0] - np.maximum(eta[0], 0) - np.log1p(small), y - mean, mean * (1 - mean)
+        )
+
+
 class Poisson(Family):
     """Counts with the log link."""
 

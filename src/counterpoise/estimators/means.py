@@ -33,11 +33,13 @@ class ArmCells:
         """Each row's subgroup."""
         return np.zeros(len(part), dtype=int) if self.subgroups is None else self.subgroups(part)
 
+    def index(self, part: Partition) -> Array:
+        """Each row's cell."""
+        return np.asarray(self.groups(part) * self.n_arms + self.ledger.arms(part))
+
     def flags(self, part: Partition) -> Array:
         """Whether each row (columns) is in each cell."""
-        return np.asarray(
-            self.groups(part) * self.n_arms + self.ledger.arms(part) == np.arange(self.size)[:, None]
-        )
+        return np.asarray(self.index(part) == np.arange(self.size)[:, None])
 
     def shares(self, weights: RowValues, sizes: Array) -> Shares:
         """Each person's share of each cell, given the cells' total weights."""

@@ -1,8 +1,8 @@
-"""The weighted Kaplan-Meier estimator, on durations."""
+"""The weighted Kaplan-Meier estimator on durations; with a competing event, Aalen and Johansen's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,10 @@ import numpy as np
 from counterpoise.data.partition import Partition
 from counterpoise.engine.solution import RowScores
 from counterpoise.estimators.durations import Clock, from_then_on, so_far
+from counterpoise.estimators.means import ArmCells
 from counterpoise.formula.matrix import pieces
 from counterpoise.inference.estimator import Draw, Equations, Linear, Solved
 from counterpoise.inference.leverage import Shares
-from counterpoise.protocol.ledger import Ledger
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Weighing
@@ -21,46 +21,67 @@ from counterpoise.weighting.recipes import Weighing
 
 @dataclass(frozen=True, eq=False)
 class ProductLimit:
-    """For each of some arms, the risk after some numbers of event times."""
+    """For each cell, the risk after some numbers of event times."""
 
     outcome: Outcome
     clock: Clock
-    ledger: Ledger
-    arms: Sequence[int]
+    cells: ArmCells
     reached: Array
 
     def _by_arm(self, weighing: Weighing, part: Partition) -> Array:
-        flags = self.ledger.arms(part)[self.clock.sample.rows(part).index] == np.array(self.arms)[:, None]
+        flags = self.cells.flags(part)[:, self.clock.sample.rows(part).index]
         return np.asarray(flags * weighing.on(self.clock.sample, part))
 
-    def hazards(self, draw: Draw) -> tuple[Array, Array]:
-        """By arm and event time: the hazard, and the weight at risk."""
+    def _events(self, part: Partition) -> tuple[Array, Array]:
+        """Who has the event, and who has it or the competing one."""
+        events = self.outcome.values(part)
+        return events, events + self.outcome.competing_values(
+            part
+        ) if self.outcome.request.competing else events
+
+    def hazards(self, draw: Draw) -> tuple[Array, Array, Array]:
+        """By cell and event time: the risk (from 0 on), any event's hazard, and the weight at risk."""
         weighing, clock = draw.weighing, self.clock
 
-        def sums(part: Partition) -> tuple[Array, Array]:
+        def sums(part: Partition) -> Array:
             weights = self._by_arm(weighing, part)
-            return clock.at(part, weights * self.outcome.values(part)), clock.at(part, weights)
+            return np.array([clock.at(part, weights * own) for own in (*self._events(part), 1)])
 
-        events, exits = draw.cohort.total(sums)
+        events, ends, exits = draw.cohort.total(sums)
         at_risk = np.maximum(from_then_on(exits), 1e-300)
-        return np.minimum(events / at_risk, 1), at_risk
+        hazard = np.minimum(ends / at_risk, 1)
+        before = np.cumulative_prod(1 - hazard, axis=1, include_initial=True)[:, :-1]
+        return np.minimum(so_far(before * events / at_risk), 1), hazard, at_risk
 
     def solve(self, draw: Draw) -> Solved:
-        (hazard, at_risk), weighing = self.hazards(draw), draw.weighing
-        survival = np.cumulative_prod(1 - hazard, axis=1, include_initial=True)[:, self.reached]
+        (curve, hazard, at_risk), weighing = self.hazards(draw), draw.weighing
+        risks, n_times = curve[:, self.reached], len(self.reached)
+        before = np.cumulative_prod(1 - hazard, axis=1, include_initial=True)[:, :-1]
         survivors = np.where(hazard < 1 - 1e-12, at_risk * (1 - hazard), np.inf)
-        noise, n_times = so_far(hazard / survivors), len(self.reached)
+        # A residual has a part that stays as it is, and a part that is multiplied by the risk.
+        noise, steady = (
+            so_far(hazard / survivors),
+            so_far(np.diff(curve) / at_risk + curve[:, 1:] * hazard / survivors),
+        )
 
         def scores(part: Partition) -> Iterator[RowScores]:
-            rows, events = self.clock.sample.rows(part), self.outcome.values(part)
+            rows, (events, ends) = self.clock.sample.rows(part), self._events(part)
             for i, w in enumerate(self._by_arm(weighing, part)):
+                risk, asked = risks[i, :, None], self.reached[:, None]
                 for _, piece in pieces(rows):
-                    reached = self.clock.reached(part)[piece]
-                    jumps = np.where(w[piece] > 0, events[piece] / survivors[i, reached - 1], 0)
+                    reached, counts = self.clock.reached(part)[piece], w[piece] > 0
+                    jumps = np.where(counts, ends[piece] / survivors[i, reached - 1], 0)
+                    own = np.where(
+                        counts, events[piece] * before[i, reached - 1] / at_risk[i, reached - 1], 0
+                    )
+                    own += curve[i, reached] * jumps - steady[i, reached]
                     # Until a person leaves, their residual is that of everyone at risk.
-                    left = reached <= self.reached[:, None]
-                    residual = np.where(left, jumps - noise[i, reached], -noise[i, self.reached, None])
-                    residual *= survival[i, :, None] * w[piece]
+                    residual = np.where(
+                        reached <= asked,
+                        own - risk * (jumps - noise[i, reached]),
+                        risk * noise[i, asked] - steady[i, asked],
+                    )
+                    residual *= w[piece]
                     yield RowScores(
                         0,
                         rows.positions(piece),
@@ -73,15 +94,13 @@ class ProductLimit:
         held = so_far(hazard / survivors / at_risk)
 
         def shares(part: Partition) -> Array:
-            rows, found = self.clock.sample.rows(part), np.zeros((len(self.arms), n_times, part.n_people))
+            rows, found = self.clock.sample.rows(part), np.zeros((self.cells.size, n_times, part.n_people))
             for i, w in enumerate(self._by_arm(weighing, part)):
                 own = np.flatnonzero(w)
                 until = np.minimum(held[i, self.clock.reached(part)[own]], held[i, self.reached, None])
                 found[i][:, rows.person[own]] = (
                     until * w[own] / np.maximum(noise[i, self.reached, None], 1e-300)
                 )
-            return found.reshape(survival.size, -1)
+            return found.reshape(risks.size, -1)
 
-        return Solved(
-            1 - survival.ravel(), lambda: Linear(Equations(scores, survival.size, weighing, Shares(shares)))
-        )
+        return Solved(risks.ravel(), lambda: Linear(Equations(scores, risks.size, weighing, Shares(shares))))

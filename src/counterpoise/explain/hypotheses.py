@@ -18,7 +18,7 @@ from counterpoise.engine.problem import Problem, Sums
 from counterpoise.engine.space import Space
 from counterpoise.entry import expect, public
 from counterpoise.errors import FormulaError, OptionError, listing, suggest
-from counterpoise.formula.design import Coefficient, lay_out
+from counterpoise.formula.design import Coefficient, Design, lay_out
 from counterpoise.formula.expression import call, column
 from counterpoise.formula.learn import Categories, is_time_only, learn
 from counterpoise.formula.terms import Formula, Term, parse_formula, term_name
@@ -79,31 +79,10 @@ def _with_formula(model: ModelFit, formula: Formula) -> _Variant:
     )
 
 
-@public
-def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: TestMethod | None = None) -> Test:
-    """Test that some terms are all zero, or test two nested models against each other.
-
-    Parameters
-    ----------
-    model : Model
-    terms : str, list of str, or Model
-        Terms (``"age:sex"``) or single coefficients of the model; or a smaller or larger model of
-        the same rows.
-    method : {"lr", "wald", "score", "robust"}, optional
-        By default ``"lr"``, or ``"robust"`` with sampling weights.
-
-    Returns
-    -------
-    Test
-        With `statistic`, `df` and `p_value`. Degrees of freedom are counted by rank.
-
-    Examples
-    --------
-    >>> import counterpoise as cp
-    >>> model = cp.fit("a ~ l + age * sex", cp.simulate(1000, times=1, seed=1))
-    >>> cp.joint_test(model, ["sex", "age:sex"]).table["df"].item()
-    2
-    """
+def joint_test_of_model(
+    model: Model, terms: str | Sequence[str] | Model, *, method: TestMethod | None = None
+) -> Test:
+    """Test terms of a weight model, or two nested models."""
     fit = fit_of(model)
     chosen = _method(fit, method)
     if isinstance(terms, Model):
@@ -115,7 +94,7 @@ def joint_test(model: Model, terms: str | Sequence[str] | Model, *, method: Test
         if fit.centres:
             raise OptionError("Test the model as it was fitted, or fit the recentred formula with cp.fit.")
         names = [terms] if isinstance(terms, str) else list(terms)
-        tested = {j for text in names for j in _coefficients_of(fit, text)}
+        tested = {j for text in names for j in coefficients_of(fit.fitted.design, text)}
         coefficients = fit.fitted.design.coefficients
         if not 0 < len(tested) < len(coefficients):
             raise OptionError("Name at least one term to test, and leave at least one in the model.")
@@ -249,9 +228,10 @@ def _method(model: ModelFit, method: str | None) -> str:
     return method
 
 
-def _coefficients_of(model: ModelFit, text: str) -> list[int]:
+def coefficients_of(design: Design, text: str) -> list[int]:
+    """The positions of the coefficients that a term or a coefficient's name stands for."""
     expect(text, str, "a term's name")
-    coefficients = model.fitted.design.coefficients
+    coefficients = design.coefficients
     found = [j for j, c in enumerate(coefficients) if text in (c.name, term_name(c.term))]
     if found:
         return found
@@ -259,10 +239,9 @@ def _coefficients_of(model: ModelFit, text: str) -> list[int]:
         wanted = {frozenset(term) for term in parse_formula(f"0 + {text}", response=False).terms}
     except FormulaError:
         wanted = set()
-    if not wanted or not wanted <= {frozenset(term) for term in model.fitted.design.formula.terms}:
+    if not wanted or not wanted <= {frozenset(term) for term in design.formula.terms}:
         raise OptionError(
-            f"The model has no term `{text}`. "
-            f"{suggest(text, map(term_name, model.fitted.design.formula.terms))}"
+            f"The model has no term `{text}`. {suggest(text, map(term_name, design.formula.terms))}"
         )
     return [j for j, c in enumerate(coefficients) if frozenset(c.term) in wanted]
 

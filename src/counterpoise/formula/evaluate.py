@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from counterpoise.data.copies import CopyPartition
 from counterpoise.data.partition import Partition
 from counterpoise.errors import DataError, FormulaError, listing, suggest
 from counterpoise.formula.expression import BASES, Node
@@ -153,6 +154,8 @@ class Scope:
 
     def _history(self, node: Node) -> Values:
         part = self.part
+        if isinstance(part, CopyPartition) and node.op != "baseline":  # a person's past precedes their copy
+            return Scope(part.original, self.context).value(node)[part.made.origin]
         if node.op == "first":
             return part.is_first().astype(float)
         if node.op == "dropout":

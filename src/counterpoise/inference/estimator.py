@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
@@ -14,7 +15,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.engine.problem import RowValues
 from counterpoise.engine.solution import RowScores
 from counterpoise.formula.sample import Sample
-from counterpoise.inference.leverage import Leverage
+from counterpoise.inference.leverage import Leverage, Separate
 from counterpoise.inference.stacked import Equation
 from counterpoise.models.fitted import Resample
 from counterpoise.result import Array
@@ -47,7 +48,9 @@ class Draw:
     def weighing(self) -> Weighing:
         """The weights, with every model behind them refitted."""
         resample = self.counts.resample
-        return self._scheme.weighing.refit(self.cohort, resample) if resample else self.counts
+        return (
+            self._scheme.weighing.refit(self._scheme.protocol.cohort, resample) if resample else self.counts
+        )
 
     def remember(self, owner: object, compute: Callable[[], T]) -> T:
         """Compute once, so that estimators which share a fit do not each repeat it."""
@@ -70,6 +73,17 @@ class Equations:
     weighing: Weighing
     leverage: Leverage
     gains: RowValues | None = None  # how each row's score would grow if a further model had not seen it
+
+    def beside(self, other: Equations) -> Equations:
+        """These equations followed by another model's, under the same weights."""
+
+        def scores(part: Partition) -> Iterator[RowScores]:
+            later = (own._replace(equations=own.equations + self.size) for own in other.scores(part))
+            return heapq.merge(self.scores(part), later, key=lambda own: -own.time)
+
+        return Equations(
+            scores, self.size + other.size, self.weighing, Separate(self.leverage, other.leverage, self.size)
+        )
 
 
 class Linear(NamedTuple):
@@ -104,3 +118,23 @@ def on_rows(sample: Sample, values: RowValues, part: Partition) -> Iterator[RowS
         yield RowScores(
             time, rows.positions(span), people, np.arange(len(every)), every[:, rows.positions(span)]
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Together:
+    """Several estimators that rest on the same equations, one after another."""
+
+    estimators: Sequence[Estimator]
+
+    def solve(self, draw: Draw) -> Solved:
+        solved = [own.solve(draw) for own in self.estimators]
+
+        def linearise() -> Linear:
+            first, *_ = every = [own.linearise() for own in solved]
+            directs = [own.direct for own in every if own.direct]
+            return first._replace(
+                directions=np.vstack([own.directions for own in every if own.directions is not None]),
+                direct=(lambda part: np.vstack([own(part) for own in directs])) if directs else None,
+            )
+
+        return Solved(np.concatenate([own.values for own in solved]), linearise)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from scipy.special import logit, stdtr, stdtrit
+from scipy.special import chdtrc, fdtrc, logit, stdtr, stdtrit
 
 from counterpoise.inference.estimates import STEADINESS, Estimates
 from counterpoise.result import Array, estimates, estimates_table
@@ -140,3 +140,20 @@ def _recovered(
         return np.asarray(np.sqrt(np.maximum(one**2 + other**2 - 2 * correlation * one * other, 0)))
 
     return a - b - joint(a - a_low, b_high - b), a - b + joint(a_high - a, b - b_low)
+
+
+def wald_test(found: Estimates) -> dict[str, Any]:
+    """Wald's test that all the values with an estimate are 0, corrected as their intervals are."""
+    found = found.take(np.flatnonzero(np.isfinite(found.std_errors) & (found.std_errors > 0)))
+    small = found.small_sample
+    if not len(found.values):
+        return {"statistic": None, "df": 0, "p_value": None}
+    covariance = found.vcov if small is None else small.covariance
+    scale = np.sqrt(np.diag(covariance))
+    correlation, distances = covariance / np.outer(scale, scale), found.values / scale
+    df = int(np.linalg.matrix_rank(correlation, 1e-9, hermitian=True))
+    statistic = float(distances @ np.linalg.pinv(correlation, 1e-9, hermitian=True) @ distances)
+    if small is None:
+        return {"statistic": statistic, "df": df, "p_value": float(chdtrc(df, statistic))}
+    degrees = min(small.degrees_of_freedom().sum(), max(small.units - df, 1))
+    return {"statistic": statistic, "df": df, "p_value": float(fdtrc(df, degrees, statistic / df))}

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from counterpoise.engine.covariance import slope_covariances
 from counterpoise.engine.information import Inverse
 from counterpoise.engine.problem import RowValues
 from counterpoise.engine.solution import RowScores, Solution
+from counterpoise.inference.folding import Parts, add_scores, folded, owners
 from counterpoise.result import Array
 
 _MOST = 0.9  # a unit that alone determines an estimate has a leverage of 1, and leaving it out gives nothing
@@ -31,9 +33,9 @@ class Shares:
 
     of: RowValues
 
-    def own(self, part: Partition, sums: Array) -> Array:
+    def own(self, parts: Parts, sums: Array) -> Array:
         """Bᵢ B⁻¹ times the sums of each person's unit."""
-        return np.asarray(self.of(part) * sums)
+        return np.asarray(folded(parts(), self.of) * sums)
 
     def left_out(self, sums: Array, own: Array) -> tuple[Array, Array]:
         """Units' sums as they would be seen from outside; and how influential each unit is."""
@@ -43,18 +45,34 @@ class Shares:
 
 
 @dataclass(frozen=True, eq=False)
+class RowShares(Shares):
+    """The same, where each row has a share in only a few of many means."""
+
+    of: Any  # a partition's shares, in the form of its scores
+
+    def own(self, parts: Parts, sums: Array) -> Array:
+        shares = np.zeros_like(sums)
+        for part in parts():
+            for scores in self.of(part):
+                add_scores(shares, part, scores)
+        return np.asarray(shares * sums)
+
+
+@dataclass(frozen=True, eq=False)
 class Curvature:
     """For a regression, whose equations come first: each row's predictors and its weighted curvature."""
 
     inverse: Inverse
     rows: Callable[[Partition], Iterator[tuple[RowScores, Array]]]
 
-    def own(self, part: Partition, sums: Array) -> Array:
+    def own(self, parts: Parts, sums: Array) -> Array:
         """Bᵢ B⁻¹ times the sums of each person's unit."""
         steps, totals = self.inverse.solve(sums[: len(self.inverse.kept)].T).T, np.zeros_like(sums)
-        for predictors, curvature in self.rows(part):
-            moves = np.einsum("ij,ij->j", predictors.values, steps[predictors.place]) * curvature
-            totals[predictors.place] += predictors.values * moves
+        for part in parts():
+            for predictors, curvature in self.rows(part):
+                own = steps[predictors._replace(people=owners(part, predictors)).place]
+                moves = np.einsum("ij,ij->j", predictors.values, own) * curvature
+                add_scores(totals, part, predictors._replace(values=predictors.values * moves))
         return totals
 
     def left_out(self, sums: Array, own: Array) -> tuple[Array, Array]:
@@ -66,7 +84,28 @@ class Curvature:
         return sums + own * gain, np.einsum("ij,ij->i", first, first)
 
 
-Leverage = Shares | Curvature
+@dataclass(frozen=True, eq=False)
+class Separate:
+    """For two models that share no parameter. The equations of the second start at `split`."""
+
+    first: Leverage
+    second: Leverage
+    split: int
+
+    def own(self, parts: Parts, sums: Array) -> Array:
+        """Bᵢ B⁻¹ times the sums of each person's unit."""
+        return np.vstack(
+            [self.first.own(parts, sums[: self.split]), self.second.own(parts, sums[self.split :])]
+        )
+
+    def left_out(self, sums: Array, own: Array) -> tuple[Array, Array]:
+        """Units' sums as they would be seen from outside; and how influential each unit is."""
+        first = self.first.left_out(sums[: self.split], own[: self.split])
+        second = self.second.left_out(sums[self.split :], own[self.split :])
+        return np.vstack([first[0], second[0]]), first[1] + second[1]
+
+
+Leverage = Shares | Curvature | Separate
 
 
 def predictors_of(solution: Solution, part: Partition) -> Iterator[tuple[RowScores, Array]]:

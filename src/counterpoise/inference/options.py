@@ -23,6 +23,9 @@ class Options(NamedTuple):
     replicates: int | None = None
     seed: int | None = None
     interval: Interval = "corrected"
+    sequential: bool = (
+        False  # whether the estimator is the sequential one, which has its own influence function
+    )
 
 
 class Plan(NamedTuple):
@@ -44,7 +47,7 @@ class Plan(NamedTuple):
 
 def make_plan(scheme: Scheme, options: Options) -> Plan:
     """Check the options against the weights."""
-    variance, cluster, replicates, seed, interval = options
+    variance, cluster, replicates, seed, interval, sequential = options
     if variance != "bootstrap" and (replicates is not None or seed is not None):
         raise OptionError('replicates= and seed= apply only to variance="bootstrap". Leave them out.')
     replicates, seed = 500 if replicates is None else replicates, seed or 0
@@ -64,7 +67,7 @@ def make_plan(scheme: Scheme, options: Options) -> Plan:
         by_set = variance == "stacked" or not reused
         if by_set:
             unit = "matched set and person" if reused else "matched set"
-    kind = "robust" if variance == "stacked" and scheme.unstackable else variance
+    kind = "robust" if variance == "stacked" and (scheme.unstackable or sequential) else variance
     description = {
         "stacked": (
             "Standard errors are stacked: they allow for fitting the weight models, and are clustered by "
@@ -78,7 +81,12 @@ def make_plan(scheme: Scheme, options: Options) -> Plan:
             "refitting every model."
         ),
     }[kind]
-    if kind != variance:
+    if sequential and kind == "robust":
+        description = (
+            f"Standard errors come from the efficient influence function, by {unit}. They rely on the "
+            "weight models."
+        )
+    elif kind != variance:
         description += f" The stacked variance has no meaning for {scheme.unstackable}."
     if kind == "robust" and any(source.fitted.learners for source in scheme.protocol.sources):
         description += " They cover neither the learner's own variability nor its bias."

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from counterpoise.data.cohort import Cohort
+from counterpoise.data.cohort import Cohort, add
 from counterpoise.data.partition import Partition
+from counterpoise.data.views import in_pieces
 from counterpoise.inference.estimates import SmallSample
 from counterpoise.inference.estimator import Linear
+from counterpoise.inference.folding import folded, people_of
 from counterpoise.inference.stacked import Influence
 from counterpoise.inference.units import cluster_keys, sum_by_cluster
 from counterpoise.result import Array
 
+_SUMS_AT_ONCE = 2_000_000
 _HEAVIEST = 200  # units whose influences are kept, for the degrees of freedom of whatever is computed later
 
 
@@ -54,24 +57,37 @@ def sum_squares(cohort: Cohort, influence: Influence, linear: Linear, cluster: s
     """Over units: of the equations' sums or, if there is a direct influence, of the estimates."""
     leverage, direct, weighing = linear.equations.leverage, linear.direct, linear.equations.weighing
 
+    people, parts_of = people_of(cohort)
+    # Copies can have so many equations that their sums must be taken for a few people at a time.
+    most = max(_SUMS_AT_ONCE // influence.size, 2000) if people is not cohort else cohort.n_people
+
     def counted(part: Partition) -> Array:
-        return part.sum_by_person(part.rows, weighing.values(part)) > 0
+        return folded(parts_of(part), lambda own: own.sum_by_person(own.rows, weighing.values(own))) > 0
+
+    def sums_of(part: Partition) -> Array:
+        return influence.of(part, parts_of(part))
+
+    def directs(part: Partition) -> Array:
+        assert direct is not None
+        return folded(parts_of(part), direct)
 
     def of_people(part: Partition) -> Squares:
-        sums = influence.of(part)
-        own = leverage.own(part, sums[1]) if influence.left_out else None
-        return _squares(sums, own, direct(part) if direct else None, linear)._replace(
+        sums = sums_of(part)
+        own = leverage.own(partial(parts_of, part), sums[1]) if influence.left_out else None
+        return _squares(sums, own, directs(part) if direct else None, linear)._replace(
             units=int(counted(part).sum())
         )
 
     if cluster is None:
-        return cohort.total(of_people)
-    by_cluster = partial(sum_by_cluster, cohort, cluster)
-    keys, sums = by_cluster(influence.of)
+        return people.total(lambda part: reduce(add, map(of_people, in_pieces(part, most))))
+    by_cluster = partial(sum_by_cluster, people, cluster)
+    keys, sums = by_cluster(sums_of)
 
     def own_parts(part: Partition) -> Array:
-        return leverage.own(part, sums[1][:, np.searchsorted(keys, cluster_keys(cluster, part))])
+        return leverage.own(
+            partial(parts_of, part), sums[1][:, np.searchsorted(keys, cluster_keys(cluster, part))]
+        )
 
     own = by_cluster(own_parts)[1] if influence.left_out else None
-    squares = _squares(sums, own, by_cluster(direct)[1] if direct else None, linear)
+    squares = _squares(sums, own, by_cluster(directs)[1] if direct else None, linear)
     return squares._replace(units=int(np.count_nonzero(by_cluster(counted)[1])))

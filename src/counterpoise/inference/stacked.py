@@ -9,7 +9,7 @@ gradient of the row's log factor.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
@@ -17,10 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from counterpoise.data.cohort import Cohort
+from counterpoise.data.copies import CopyCohort, as_copies
 from counterpoise.data.partition import Partition
 from counterpoise.engine.problem import RowValues
 from counterpoise.engine.solution import RowScores
 from counterpoise.formula.matrix import Block
+from counterpoise.inference.folding import add_scores, derivatives_on_copies, people_of
 from counterpoise.inference.leverage import Reach, reach_of
 from counterpoise.models.spreads import slopes_of_log_variances
 from counterpoise.result import Array
@@ -32,7 +34,7 @@ Equation = Callable[[Partition], Iterator[RowScores]]  # weighted scores, from t
 class _Path(NamedTuple):
     """How one weight model passes each person's influence on to the equations."""
 
-    dependence: Dependence
+    dependences: list[Dependence]  # several, where copies take different factors from the one model
     directions: Array
     in_spread: Array
     reach: Reach | None
@@ -50,18 +52,22 @@ class Influence:
     left_out: bool
     gains: RowValues | None
 
-    def of(self, part: Partition) -> Array:
-        """Equations by people: plainly, and perhaps with each person left out of the weight models."""
-        totals, rises = np.zeros((1 + self.left_out, self.size, part.n_people)), []
-        for path in self.paths:
-            rises += _through_model(path, part, totals)
-        if self.gains is not None:
-            rises.append(self.gains(part) - 1)
-        rise = reduce(np.add, rises) if rises else None
-        for scores in self.equation(part):
-            scores.add_to(totals[0])
-            if rise is not None:
-                scores.add_to(totals[1], rise)
+    def of(self, part: Partition, parts: Iterable[Partition] | None = None) -> Array:
+        """Equations by people: plainly, and perhaps with each person left out of the weight models.
+
+        `parts` are the people's copies, if they have any.
+        """
+        totals = np.zeros((1 + self.left_out, self.size, part.n_people))
+        lifts = [lift for path in self.paths for lift in _through_model(path, part, totals)]
+        for own in parts or [part]:
+            rises = [_rise(dependence, lift, own) for dependence, lift in lifts]
+            if self.gains is not None:
+                rises.append(self.gains(own) - 1)
+            rise = reduce(np.add, rises) if rises else None
+            for scores in self.equation(own):
+                add_scores(totals[0], own, scores)
+                if rise is not None:
+                    add_scores(totals[1], own, scores, rise)
         totals[1:] += totals[0]
         return totals
 
@@ -77,9 +83,14 @@ def stacked_influence(
 ) -> Influence:
     """The influence function of `size` equations. Without dependences, the weights count as known."""
     paths, smoothing, inflation = [], np.zeros((size, size)), 1.0
-    derivatives = cohort.total(partial(_derivatives, dependences, equation, size)) if dependences else ()
-    for dependence, (derivative, in_spread) in zip(dependences, derivatives, strict=True):
-        fitted = dependence.factor.fitted
+    models, task = [[own] for own in dependences], partial(_derivatives, dependences, equation, size)
+    if isinstance(cohort, CopyCohort):
+        fits = dict.fromkeys(own.factor.fitted for own in dependences)
+        models = [[own for own in dependences if own.factor.fitted is fitted] for fitted in fits]
+        task = partial(derivatives_on_copies, models, equation, size)
+    derivatives, (cohort, _) = cohort.total(task) if dependences else (), people_of(cohort)
+    for model, (derivative, in_spread) in zip(models, derivatives, strict=True):
+        fitted = model[0].factor.fitted
         assert fitted.solution is not None
         if fitted.spreads:
             derivative = derivative + in_spread @ slopes_of_log_variances(
@@ -87,8 +98,8 @@ def stacked_influence(
             )
         directions = fitted.solution.inverse.solve(derivative)
         # A numerator moves all weights of a kind alike, which changes no estimate much.
-        reach = reach_of(cohort, fitted.solution) if left_out and dependence.factor.power < 0 else None
-        paths.append(_Path(dependence, directions, in_spread, reach))
+        reach = reach_of(cohort, fitted.solution) if left_out and model[0].factor.power < 0 else None
+        paths.append(_Path(model, directions, in_spread, reach))
         if penalised := fitted.smoothing:
             # A penalty steadies the slopes by biasing them. Read as a prior, it says how large that bias is.
             smoothing += directions @ penalised.penalty @ directions.T
@@ -152,9 +163,9 @@ class _Accumulator:
                     self.in_spread[:, group] += own @ (slope * (groups == group))
 
 
-def _through_model(path: _Path, part: Partition, totals: Array) -> list[Array]:
-    """Add each person's influence through a model. Return how their weights rise if it leaves them out."""
-    dependence, factor = path.dependence, path.dependence.factor
+def _through_model(path: _Path, part: Partition, totals: Array) -> list[tuple[Dependence, Array]]:
+    """Add each person's influence through a model. Return how each log factor rises if it leaves them out."""
+    factor = path.dependences[0].factor
     solution = factor.fitted.solution
     assert solution is not None
     matrix, slopes = solution.problem.design.matrix(part), solution.problem.space.expand(path.directions)
@@ -174,7 +185,17 @@ def _through_model(path: _Path, part: Partition, totals: Array) -> list[Array]:
             )
     if moved is None:
         return []
-    rise = part.cum(part.spread(matrix.rows, -(factor.slope(part) * residuals).sum(axis=0) * moved))
+    return [
+        (own, part.spread(matrix.rows, -(own.factor.slope(part) * residuals).sum(axis=0) * moved))
+        for own in path.dependences
+    ]
+
+
+def _rise(dependence: Dependence, lift: Array, part: Partition) -> Array:
+    """How each log weight rises, from the factors so far."""
+    if dependence.applies is not None:
+        lift = lift[as_copies(part).made.origin] * dependence.applies(part)
+    rise = part.cum(lift)
     for truncation in dependence.truncations:
         rise[truncation.clipped(part)] = 0
-    return [part.lag(rise) if dependence.delayed else rise]
+    return part.lag(rise) if dependence.delayed else rise

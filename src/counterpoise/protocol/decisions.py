@@ -41,6 +41,14 @@ def check_decisions(protocol: Protocol, counted: Sample, roles: Mapping[Node, Ro
     _check_undecided_rows(protocol, counted)
 
 
+def check_later_decisions(protocol: Protocol, counted: Sample) -> None:
+    """As `check_decisions`, for follow-up that starts from a modelled decision, whatever came before it."""
+    if any(source.fitted.sample.condition for source in protocol.decisions):
+        if not protocol.one_decision:
+            _check_who_decides(protocol, counted)
+        _check_undecided_rows(protocol, counted)
+
+
 def _idle(ledger: Ledger, counted: Sample, part: Partition) -> Array:
     """The analysed rows that hold no modelled decision."""
     return np.asarray(counted.uses(part) & ~ledger.decides(part))

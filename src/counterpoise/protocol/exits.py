@@ -61,7 +61,7 @@ def _dropped(ledger: Ledger, counted: Sample, event: Node | None, part: Partitio
 
 def check_exits(protocol: Protocol, outcome: Outcome, stated_random: bool, function: str) -> list[Note]:
     """Ask about exits that no model covers, if they look informative. Otherwise name the assumption."""
-    study = protocol.ledger, outcome.counted, outcome.node if outcome.kind == "event" else None
+    study = protocol.ledger, outcome.counted, outcome.request.ending if outcome.kind == "event" else None
     leaving, dropped = partial(unmodelled_exits, *study), partial(_dropped, *study)
     searches = [("leave before the planned end", leaving)] if len(protocol.cohort.times) > 1 else []
     if any(fitted.sample.cut_by for fitted in protocol.ledger.models):
@@ -99,8 +99,13 @@ def _remedy(protocol: Protocol, outcome: Outcome, for_missing: bool) -> str:
             "Fill in the missing values; or, if the complete records are the population that you want, "
             "choose them with subset=."
         )
-    event = outcome.node.source if outcome.kind == "event" else ""
-    return (
+    event = outcome.request.ending.source if outcome.kind == "event" else ""
+    competing = (
+        f"If another event ends their follow-up, {setting(outcome.request.function, competing='column')}. "
+        if event and not outcome.request.competing
+        else ""
+    )
+    return competing + (
         f"Fit `dropout({event}) ~ ...` and multiply in its censoring weights. If follow-up was meant to "
         f"stop there, {setting('fit', end='column')} with each person's last planned time."
     )
@@ -150,7 +155,7 @@ def doubt_assumed_ends(protocol: Protocol, outcome: Outcome) -> list[Note]:
 def _planned(outcome: Outcome, part: Partition) -> Exits:
     rows = outcome.counted.uses(part) & (part.rows.time < len(part.times) - 1)
     if outcome.kind == "event":
-        rows &= outcome.counted.scope(part).number(outcome.node) != 1
+        rows &= outcome.counted.scope(part).number(outcome.request.ending) != 1
     return Exits(rows, rows & part.planned_ends, part.rows.time)
 
 
@@ -165,7 +170,7 @@ def _censored(protocol: Protocol, outcome: Outcome) -> Callable[[Partition], Exi
         span = np.floor(np.where(used, scope.number(duration), 0) / max(longest, 1e-300) * _SPANS).astype(int)
         lot = (mix(hash_ids(part.layout.ids)) % np.uint64(_SPANS - 1)).astype(int)[part.rows.person]
         control = used & (span > lot)
-        censored = used & (span == lot) & (scope.number(outcome.node) == 0)
+        censored = used & (span == lot) & (scope.number(outcome.request.ending) == 0)
         return Exits(control | censored, censored, lot)
 
     return exits

@@ -34,6 +34,11 @@ class Pattern(NamedTuple):
     after_event: Examples | None = None
 
     @property
+    def has_early_events(self) -> bool:
+        """Whether anyone has a 1 before their planned end."""
+        return self.exits is not None and bool(self.exits[1, 0])
+
+    @property
     def ends_follow_up(self) -> bool:
         """Whether people leave after a 1 far more often than after a 0."""
         assert self.exits is not None

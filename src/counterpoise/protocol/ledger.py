@@ -11,6 +11,7 @@ from counterpoise.data.status import Status, first_reason
 from counterpoise.engine.problem import RowValues
 from counterpoise.formula.expression import Node
 from counterpoise.models.fitted import Fitted
+from counterpoise.models.response import Response
 from counterpoise.result import Array
 
 # Within a row the order is treatment, loss before the outcome, the outcome, and loss after it.
@@ -44,6 +45,11 @@ class Ledger:
         limited = any(own.sample.can_cut or own.sample.condition for own in self.decisions)
         return not (limited or self.losses or self.exclusions)
 
+    @property
+    def response(self) -> Response | None:
+        """What estimates compare: the treatment, if there is one."""
+        return self.decisions[0].response if self.decisions else None
+
     def status(self, part: Partition) -> Array:
         """Each row's `Status`."""
         return part.remember(self, "status", lambda: self._status(part))
@@ -60,6 +66,13 @@ class Ledger:
     def followed(self, part: Partition) -> Array:
         """Which rows are analysed, or would be but for a modelled loss."""
         return np.isin(self.status(part), (Status.ANALYSED, Status.LOST))
+
+    def reached(self, part: Partition) -> Array:
+        """Which rows are analysed, or are the very row whose outcome a loss keeps from us."""
+        rows = self.analysed(part)
+        for fitted in (fitted for fitted, stage in self.losses if stage == LOSS_BEFORE):
+            rows = rows | (fitted.happens(part) & self.followed(part))
+        return rows
 
     def starts(self, part: Partition) -> Array:
         """Which rows are the time zero of someone who is followed."""

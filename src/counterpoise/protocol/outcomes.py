@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.data.times import Times
 from counterpoise.engine.problem import RowValues
-from counterpoise.errors import EXAMPLE, DataError, DesignError, count
+from counterpoise.errors import EXAMPLE, DataError, DesignError, OptionError, count
 from counterpoise.formula.evaluate import Context
 from counterpoise.formula.expression import Node, check_history
 from counterpoise.formula.sample import Census, Sample, refuse_missing, take_census
@@ -30,6 +33,21 @@ class Request(NamedTuple):
     kind: Kind | None = None
     leaving: str | None = None
     stabilised: bool = True  # false for an estimator that divides the numerators out again
+    competing: Node | None = None
+    time: Any = None  # with `last_only`, the time of the outcome, if it is not the last
+
+    @property
+    def ending(self) -> Node:
+        """For an event, what ends follow-up."""
+        if self.competing is None:
+            return self.node
+        return Node("or", (self.node, self.competing), (), f"{self.node.source} or {self.competing.source}")
+
+    def when(self, times: Times) -> int:
+        """The position of the outcome's time."""
+        if self.time is not None and times.name is None:
+            raise OptionError("This study has no times. Leave time= out.")
+        return len(times) - 1 if self.time is None else times.position(self.time)
 
     @property
     def node(self) -> Node:
@@ -64,13 +82,21 @@ class Outcome:
         """The outcome on the rows used."""
         return self.sample.numbers(self.node, part)
 
+    def competing_values(self, part: Partition) -> Array:
+        """On the rows used, whether the competing event happens. In a tie, the event comes first."""
+        competing = self.request.competing
+        assert competing is not None
+        return np.where(self.values(part) == 1, 0, self.sample.numbers(competing, part))
 
-def counted_rows(protocol: Protocol, request: Request, weights: RowValues) -> Sample:
+
+def counted_rows(protocol: Protocol, cohort: Cohort, request: Request, weights: RowValues) -> Sample:
     """The rows of positive weight, with the columns that the request reads."""
-    cohort, formula = protocol.cohort, request.formula
-    for node in (request.node, *formula.factors):
+    formula = request.formula
+    for node in (request.ending, *formula.factors):
         check_history(node, cohort.time)
-    cohort.require([*formula.columns, *(request.duration.columns if request.duration else [])])
+    cohort.require(
+        [*formula.columns, *request.ending.columns, *(request.duration.columns if request.duration else [])]
+    )
     codings = {
         name: own for source in protocol.sources for name, own in source.fitted.sample.context.codings.items()
     }
@@ -91,10 +117,10 @@ def filled_covariates(protocol: Protocol, formula: Formula) -> dict[Node, float]
 
 
 def read_outcome(
-    protocol: Protocol, request: Request, counted: Sample, pattern: Pattern | None, kind: Kind | None
+    cohort: Cohort, request: Request, counted: Sample, pattern: Pattern | None, kind: Kind | None
 ) -> Outcome:
     """The rows that an estimate uses, once it is known that nothing needed is missing on them."""
-    cohort, formula, node, sample = protocol.cohort, request.formula, request.node, counted
+    formula, node, sample, when = request.formula, request.node, counted, request.when(cohort.times)
     if request.last_only and len(cohort.times) > 1:
         if kind == "event" and pattern and pattern.exits is not None and pattern.exits[1, 0]:
             raise DesignError(
@@ -103,8 +129,10 @@ def read_outcome(
                 "all rows, and use cp.risk_curves. If it is measured only at the end, leave it empty for "
                 "people who leave."
             )
-        sample = counted.within(lambda part: part.rows.time == len(part.times) - 1)
-    census = take_census(cohort, sample, [*node.atoms, *formula.atoms, *filter(None, [request.duration])])
+        sample = counted.within(lambda part: part.rows.time == when)
+    census = take_census(
+        cohort, sample, [*request.ending.atoms, *formula.atoms, *filter(None, [request.duration])]
+    )
     if census.people < 2:
         raise DataError(
             f"Only {count(census.people, 'person has', 'people have')} an outcome with a positive weight. "
@@ -120,6 +148,8 @@ def read_outcome(
         remedy += f" For an outcome that is measured only at the end, {setting('msm', rows='last')}."
     refuse_missing(census, remedy)
     _check_range(cohort, sample, node, request.family)
+    if request.competing is not None:
+        _check_range(cohort, sample, request.competing, "binomial")
     return Outcome(request, kind, counted, sample, census)
 
 

@@ -96,5 +96,6 @@ def _in_words(protocol: Protocol, source: Source, arm: int, where: str, grouping
     return (
         f"`{name}` is never {source.fitted.response.arms[arm]} {where}, so the data cannot show what that "
         f"would do there, and the {protocol.estimand} would be wrong. {remedy} only the others with "
-        'subset=; or, for one decision, use cp.trim or estimand="ATO".'
+        'subset=; or, for one decision, use cp.trim or estimand="ATO". To ask what more or less treatment '
+        "would do, which needs no positivity, give cp.shift_odds to cp.clone."
     )

@@ -46,7 +46,7 @@ def examine(protocol: Protocol, outcome: Outcome) -> list[Note]:
         check_losses_on_durations(protocol, request.duration)
         notes.append(Note("Follow-up that ends without the event is taken to end at random.", "follow-up"))
     return [
-        *_left_out(protocol),
+        *note_left_out(protocol),
         *notes,
         *check_exits(protocol, outcome, request.leaving == "random", request.function),
     ]
@@ -92,7 +92,7 @@ def count_statuses(protocol: Protocol, weights: RowValues | None = None) -> Arra
     return counts
 
 
-def _left_out(protocol: Protocol) -> list[Note]:
+def note_left_out(protocol: Protocol) -> list[Note]:
     """Notes on the rows that the outcome or the one decision puts outside the study."""
     if not any(
         source.fitted.sample.condition or source.fitted.sample.exclusions for source in protocol.sources

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
 from counterpoise.data.status import Status
+from counterpoise.engine.problem import RowValues
 from counterpoise.errors import DesignError, OptionError, count, suggest
 from counterpoise.formula.sample import Sample
 from counterpoise.models.response import Response
@@ -26,11 +28,11 @@ Given = Value | Sequence[Value]  # a strategy as the user writes it
 
 
 class Strategy(NamedTuple):
-    """A name, the arm or dose at each time, and how many people followed it through each time."""
+    """A name, the arm or dose at each time, and the rows of those who have followed it so far."""
 
     name: str
     course: Array
-    followers: Array
+    follows: RowValues
     cautions: list[Note]
 
 
@@ -42,22 +44,8 @@ def read_strategy(
         raise OptionError(
             "These weights have no treatment model, so there is no strategy to set. Include cp.weigh(...)."
         )
-    times, response, is_sequence = protocol.cohort.times, protocol.response, np.ndim(given) == 1
-    steps = list(given) if is_sequence else [given] * len(times)
-    if not until < len(steps) <= len(times):
-        raise OptionError(
-            f"The strategy has {count(len(steps), 'step')}. Give one for each time, from the first to "
-            f"{times.names[until]}."
-        )
-    course = np.array([_arm(response, step) for step in steps + steps[-1:] * (len(times) - len(steps))])
-    name = name or (",".join(map(show, steps)) if is_sequence else _plain_name(response, given))
-    if protocol.absorbing and (np.diff(course) < 0).any():
-        raise DesignError(
-            f"The treatment never stops, so nobody can follow `{name}`. Give a strategy that does not stop "
-            "it."
-        )
-    if protocol.one_decision and not protocol.time_zeros[0]:
-        course = _with_lead_in(protocol, course, name, is_sequence)
+    name, course = course_of(protocol, given, until, name)
+    times, response = protocol.cohort.times, protocol.response
     ledger = protocol.ledger
 
     def tally(part: Partition) -> Array:
@@ -79,7 +67,28 @@ def read_strategy(
                 "model's form."
             )
             cautions.append(caution(text, "strategy"))
-    return Strategy(name, course, followers.astype(int), cautions)
+    return Strategy(name, course, partial(follows_any, ledger, [course]), cautions)
+
+
+def course_of(protocol: Protocol, given: Any, until: int, name: str | None = None) -> tuple[str, Array]:
+    """A fixed strategy's name, and its arm or dose at each time."""
+    times, response, is_sequence = protocol.cohort.times, protocol.response, np.ndim(given) == 1
+    steps = list(given) if is_sequence else [given] * len(times)
+    if not until < len(steps) <= len(times):
+        raise OptionError(
+            f"The strategy has {count(len(steps), 'step')}. Give one for each time, from the first to "
+            f"{times.names[until]}."
+        )
+    course = np.array([arm_of(response, step) for step in steps + steps[-1:] * (len(times) - len(steps))])
+    name = name or (",".join(map(show, steps)) if is_sequence else _plain_name(response, given))
+    if protocol.absorbing and (np.diff(course) < 0).any():
+        raise DesignError(
+            f"The treatment never stops, so nobody can follow `{name}`. Give a strategy that does not stop "
+            "it."
+        )
+    if protocol.one_decision and not protocol.time_zeros[0]:
+        course = _with_lead_in(protocol, course, name, is_sequence)
+    return name, course
 
 
 def _with_lead_in(protocol: Protocol, course: Array, name: str, is_sequence: bool) -> Array:
@@ -144,11 +153,12 @@ def _plain_name(response: Response, given: Any) -> str:
         return str(given)
     return (
         f"{response.node.text} = "
-        f"{response.arms[int(_arm(response, given))] if response.arms else show(given)}"
+        f"{response.arms[int(arm_of(response, given))] if response.arms else show(given)}"
     )
 
 
-def _arm(response: Response, value: Any) -> float:
+def arm_of(response: Response, value: Any) -> float:
+    """The position of the arm that the user names, or the dose."""
     words = {"always": 1, "never": 0} if len(response.arms) == 2 else {} if response.arms else {"never": 0}
     label = show(float(value) if isinstance(value, bool | np.bool_) else value)
     if label in response.arms or label in words:

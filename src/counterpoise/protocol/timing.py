@@ -51,7 +51,7 @@ def check_order(protocol: Protocol, outcome: Outcome) -> None:
             _check_lost_rows_are_empty(protocol, source, outcome)
 
 
-def _holds_outcome(protocol: Protocol, outcome: Node, used: set[str]) -> bool:
+def holds_outcome(protocol: Protocol, outcome: Node, used: set[str]) -> bool:
     """Whether some columns give the outcome away. A change score may share its earlier part with them."""
     if not used & outcome.current_columns:
         return False
@@ -64,7 +64,7 @@ def _holds_outcome(protocol: Protocol, outcome: Node, used: set[str]) -> bool:
 
 def _check_subset(protocol: Protocol, outcome: Outcome) -> None:
     subset, sample = protocol.cohort.enrolment.subset, outcome.sample
-    if subset is None or not _holds_outcome(protocol, outcome.node, parse_expression(subset).current_columns):
+    if subset is None or not holds_outcome(protocol, outcome.node, parse_expression(subset).current_columns):
         return
     if protocol.cohort.find(lambda part: part.is_first() & sample.uses(part))[0]:
         raise DesignError(
@@ -84,7 +84,7 @@ def _check_predictors(protocol: Protocol, source: Source, outcome: Outcome) -> N
     ):  # one status column may well tell both loss and the event
         nodes.append(response)
     used = {name for own in nodes for name in own.current_columns}
-    if not _holds_outcome(protocol, node, used):
+    if not holds_outcome(protocol, node, used):
         return
     if protocol.cohort.find(lambda part: fitted.sample.uses(part) & sample.uses(part))[0]:
         remedy = (
@@ -120,13 +120,15 @@ def _check_rows_at_risk(protocol: Protocol, source: Source, outcome: Outcome) ->
 
 
 def _check_no_loss_after_event(protocol: Protocol, source: Source, outcome: Outcome) -> None:
-    at_risk, node, sample = source.fitted.sample, outcome.node, outcome.counted
+    at_risk, node, sample = source.fitted.sample, outcome.request.ending, outcome.counted
     n, example = protocol.cohort.find(
         lambda part: at_risk.uses(part) & (sample.scope(part).number(node) == 1)
     )
     if n:
         remedy = (
-            f"dropout({node.source})" if source.response.op == "dropout" else f'at_risk="{node.source} == 0"'
+            f"dropout({node.text if node.op == 'or' else node.source})"
+            if source.response.op == "dropout"
+            else f'at_risk="{node.source} == 0"'
         )
         raise DesignError(
             f"The model of `{source.response.text}` includes {count(n, 'row')} with the event{EXAMPLE}. "

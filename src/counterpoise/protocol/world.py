@@ -13,11 +13,13 @@ from counterpoise.data.partition import Partition, made_up
 from counterpoise.errors import DesignError
 from counterpoise.formula.design import Design
 from counterpoise.formula.evaluate import Scope
-from counterpoise.formula.expression import column
+from counterpoise.formula.expression import Node, column
 from counterpoise.formula.matrix import Matrix
 from counterpoise.models.response import Response
 from counterpoise.models.roles import Role
 from counterpoise.protocol.columns import check_held_fixed
+from counterpoise.protocol.copies import Copies
+from counterpoise.protocol.copy_questions import held_columns
 from counterpoise.protocol.decisions import refuse_unweighted_start
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.protocol import Protocol
@@ -32,6 +34,7 @@ class World:
     by_time: Mapping[str, Array]  # columns that are functions of time
     ageing: Mapping[str, Array]  # columns that move with time from each person's own start
     has_covariates: bool
+    starts: tuple[Node, ...] = ()  # values at a copy's start, which may read its person's earlier rows
 
     def rows(self, design: Design, part: Partition, people: Array, course: Array, times: Array) -> Matrix:
         """The predictors at some times, had these people followed a course."""
@@ -46,7 +49,10 @@ class World:
             return np.asarray((start + self.ageing[name][:, None]).ravel())
 
         made = made_up(part.times, np.full(n_times, len(people)), part.levels, stored)
-        scope = Scope(made, design.sample.context, self.response.set_to(course[made.rows.time]))
+        given, own = self.response.set_to(course[made.rows.time]), design.sample.scope(part)
+        for node in self.starts:
+            given[node] = part.remember(design, node, partial(own.value, node))[np.tile(first, n_times)]
+        scope = Scope(made, design.sample.context, given)
         matrix = design.build(scope, made.rows.where(np.isin(made.rows.time, times)))
         if not np.isfinite(matrix.dense).all():
             raise DesignError(
@@ -55,18 +61,26 @@ class World:
         return matrix
 
 
-def make_world(protocol: Protocol, outcome: Outcome) -> World:
+def make_world(protocol: Protocol, outcome: Outcome, copies: Copies | None = None) -> World:
     """Check that every column of an outcome model can be held fixed, or recomputed, under a strategy."""
-    cohort, formula, treatment = protocol.cohort, outcome.formula, protocol.main.response
+    cohort, formula = protocol.cohort, outcome.formula
+    response = copies.ledger.strategies if copies else protocol.response
+    treatment = response.node
+    if copies and treatment not in formula.atoms:
+        raise DesignError(
+            f"The outcome model does not hold `{treatment.text}`, so it cannot compare. Add it."
+        )
     if not any(treatment in factor.walk() for factor in formula.factors):
         raise DesignError(
             f"The outcome model does not hold `{treatment.text}`. Write it in the formula, as in "
             f"{treatment.source} or cum({treatment.source}); a ready-made column cannot be recomputed under "
             "a strategy."
         )
-    check_held_fixed(protocol, formula)
-    refuse_unweighted_start(protocol, outcome.counted, ". A strategy sets the first treatment too")
-    names = {name for factor in formula.factors for name in factor.columns} - {
+    held = held_columns(copies, formula) if copies else formula
+    check_held_fixed(protocol, held)
+    if not copies:
+        refuse_unweighted_start(protocol, outcome.counted, ". A strategy sets the first treatment too")
+    names = {name for factor in held.factors for name in factor.columns} - {
         cohort.time or "",
         *treatment.columns,
     }
@@ -76,7 +90,10 @@ def make_world(protocol: Protocol, outcome: Outcome) -> World:
             seen = cohort.total(partial(_first_of_each_time, node.text, role is Role.AGEING))
             values = np.array([min(seen[time])[1] for time in range(len(cohort.times))])
             (by_time if role is Role.TIME else ageing)[node.text] = values
-    return World(protocol.response, by_time, ageing, bool(names - set(by_time)))
+    starts = tuple(
+        atom for atom in formula.atoms if copies and (atom.op == "baseline" or atom == column("trial"))
+    )
+    return World(response, by_time, ageing, bool(starts or names - set(by_time)), starts)
 
 
 def _first_of_each_time(name: str, from_start: bool, part: Partition) -> dict[int, list[Any]]:

@@ -91,3 +91,23 @@ class Tilted(Factor):
     def slope(self, part: Partition) -> Array:
         shares = self.fitted.shares(part)
         return np.asarray((self._tilt(shares)[1] - shares)[1:] + super().slope(part))
+
+
+@dataclass(frozen=True, eq=False)
+class Shifted(Factor):
+    """The chance of what happened if the odds of treatment were multiplied, over its chance as it was."""
+
+    multiplier: float = 1.0
+
+    def log(self, part: Partition) -> Array:
+        untreated, treated = self.fitted.shares(part)
+        return np.asarray(
+            self.fitted.observed(part) * np.log(self.multiplier)
+            - np.log(self.multiplier * treated + untreated)
+        )
+
+    def slope(self, part: Partition) -> Array:
+        untreated, treated = self.fitted.shares(part)
+        return np.asarray(
+            (1 - self.multiplier) * treated * untreated / (self.multiplier * treated + untreated)
+        )[None]

@@ -28,6 +28,7 @@ class Dependence(NamedTuple):
     factor: Factor
     delayed: bool
     truncations: tuple[Truncated, ...]
+    applies: RowValues | None = None  # on copies, the rows that take the factor
 
 
 class Recipe:
@@ -41,9 +42,16 @@ class Recipe:
         """The estimated models that the weights move with."""
         return iter(())
 
-    def numerators(self) -> Iterator[Cumulative]:
+    def numerators(self) -> Iterator[Recipe]:
         """Recipes that each divide one numerator out again."""
         return iter(())
+
+    def denominators(self) -> Iterator[tuple[Factor, int]]:
+        """The inverse probabilities with their stages, if the weights are no more than their product."""
+        raise OptionError(
+            "Strategies need each row's own chance of treatment and of loss. Give weights from cp.weigh and "
+            "cp.weigh_censoring, and truncate afterwards."
+        )
 
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         """The recipe with every model fitted to a resample."""
@@ -76,8 +84,11 @@ class Cumulative(Recipe):
             Dependence(factor, self.stage > OUTCOME, ()) for factor in self.factors if factor.fitted.solution
         )
 
-    def numerators(self) -> Iterator[Cumulative]:
+    def numerators(self) -> Iterator[Recipe]:
         return (Cumulative((Factor(own.fitted),), self.stage) for own in self.factors if own.power > 0)
+
+    def denominators(self) -> Iterator[tuple[Factor, int]]:
+        return ((own, self.stage) for own in self.factors if own.power < 0)
 
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         return replace(self, factors=tuple(factor.refit(cohort, resample) for factor in self.factors))
@@ -90,13 +101,16 @@ class Product(Recipe):
     parts: tuple[Recipe, ...]
 
     def log(self, part: Partition, stage: int = OUTCOME) -> Array:
-        return np.asarray(np.sum([recipe.log(part, stage) for recipe in self.parts], axis=0))
+        return reduce(np.add, (recipe.log(part, stage) for recipe in self.parts))
 
     def dependences(self) -> Iterator[Dependence]:
         return (dependence for recipe in self.parts for dependence in recipe.dependences())
 
-    def numerators(self) -> Iterator[Cumulative]:
+    def numerators(self) -> Iterator[Recipe]:
         return (own for recipe in self.parts for own in recipe.numerators())
+
+    def denominators(self) -> Iterator[tuple[Factor, int]]:
+        return (own for recipe in self.parts for own in recipe.denominators())
 
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:
         return Product(tuple(recipe.refit(cohort, resample) for recipe in self.parts))
@@ -124,7 +138,7 @@ class Truncated(Recipe):
     def dependences(self) -> Iterator[Dependence]:
         return (d._replace(truncations=(*d.truncations, self)) for d in self.inner.dependences())
 
-    def numerators(self) -> Iterator[Cumulative]:
+    def numerators(self) -> Iterator[Recipe]:
         return self.inner.numerators()
 
     def refit(self, cohort: Cohort, resample: Resample) -> Recipe:

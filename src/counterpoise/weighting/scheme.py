@@ -11,9 +11,12 @@ import polars as pl
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.engine.problem import RowValues
 from counterpoise.errors import EXAMPLE, DataError, DesignError, count
 from counterpoise.models.model_fit import ModelFit
-from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.models.response import Response
+from counterpoise.protocol.copies import Copies
+from counterpoise.protocol.ledger import TREATMENT, Ledger
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Recipe, Truncated, Weighing
@@ -41,10 +44,27 @@ class Scheme:
     truncations: tuple[Truncated, ...] = ()
     among: str = ""  # who remains of the estimand's population, if the design left some out
     objection: str | None = None  # why these weights may be judged, but not used
+    copies: Copies | None = None  # if the weights are those of clones or trials
+    original: Scheme | None = None  # and then the weights of the user's own rows
 
     @property
     def cohort(self) -> Cohort:
-        return self.protocol.cohort
+        """The rows that are weighted."""
+        return self.copies.cohort if self.copies else self.protocol.cohort
+
+    @property
+    def ledger(self) -> Ledger:
+        """The status of those rows."""
+        return self.copies.ledger if self.copies else self.protocol.ledger
+
+    @property
+    def response(self) -> Response:
+        """What estimates compare: the treatment, or the copies' strategy."""
+        return self.copies.ledger.strategies if self.copies else self.protocol.response
+
+    @property
+    def estimand(self) -> str:
+        return "ATT" if self.copies and self.copies.focal == 1 else self.protocol.estimand
 
     @property
     def model(self) -> ModelFit:
@@ -54,12 +74,12 @@ class Scheme:
     @property
     def population(self) -> str:
         """The estimand, and who remains of its population."""
-        return f"{self.protocol.estimand} {self.among}".strip()
+        return f"{self.estimand} {self.among}".strip()
 
     @cached_property
     def weighing(self) -> Weighing:
         """The weights as the partitions compute them."""
-        return Weighing(self.recipe, self.protocol.ledger, self.protocol.sampling)
+        return Weighing(self.recipe, self.ledger, self.protocol.sampling)
 
     @cached_property
     def ess(self) -> float:
@@ -102,6 +122,7 @@ class Target:
     estimand: str
     focal: int | None
     time: int | None = None  # where some enter late, the first time: they have already survived for a while
+    within: RowValues | None = None  # the rows of a subgroup
 
     @property
     def moves(self) -> bool:
@@ -114,6 +135,8 @@ class Target:
         share = ledger.starts(part)
         if self.time is not None:
             share = share & (part.rows.time == self.time)
+        if self.within is not None:
+            share = share & self.within(part)
         if self.moves:
             share = share * np.exp(weighing.recipe.log(part, TREATMENT))
         elif self.focal is not None:

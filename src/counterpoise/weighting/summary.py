@@ -26,7 +26,7 @@ _QUANTILES = {"min": 0, "p01": 0.01, "p25": 0.25, "median": 0.5, "p75": 0.75, "p
 def by_time_and_arm(cohort: Cohort, weighing: Weighing, truncations: Sequence[Truncated]) -> pl.DataFrame:
     """The positive weights' size and spread."""
     ledger = weighing.ledger
-    arms = (ledger.decisions[0].response.arms if ledger.decisions else ()) or ("all",)
+    arms = (ledger.response.arms if ledger.response else ()) or ("all",)
 
     def split(part: Partition, values: Array) -> list[Array]:
         arm = np.zeros(len(part))

@@ -67,7 +67,9 @@ def truncate(weights: Weights, quantiles: Sequence[float] = (0.01, 0.99)) -> Wei
         f"{count(n, 'row')}."
     )
     remarks = (*scheme.remarks, Note(text, "weights"))
-    return Weights(replace(scheme, recipe=recipe, truncations=(*scheme.truncations, recipe), remarks=remarks))
+    return type(weights)(
+        replace(scheme, recipe=recipe, truncations=(*scheme.truncations, recipe), remarks=remarks)
+    )
 
 
 def check_range(option: str, pair: Any) -> tuple[float, float]:

@@ -53,7 +53,7 @@ class Weights(Result):
     @property
     def estimand(self) -> str:
         """The target population, as `weigh` names it."""
-        return self._scheme.protocol.estimand
+        return self._scheme.estimand
 
     @property
     def model(self) -> Model:
@@ -127,6 +127,8 @@ class Weights(Result):
             raise OptionError(
                 f"Weights multiply other weights, not a {type(other).__name__}. Use sampling_weights=."
             )
+        if self._scheme.copies or other._scheme.copies:
+            raise OptionError("Multiply the weights first, and give their product to cp.clone or cp.trials.")
         return _product(*(self._operands or [self]), *(other._operands or [other]))
 
 
