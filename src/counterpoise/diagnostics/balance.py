@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -18,10 +18,13 @@ from counterpoise.diagnostics.distributions import distributions, merged
 from counterpoise.diagnostics.imbalance import LARGE, Denominator, arm_pairs
 from counterpoise.diagnostics.judged import Weighting, source_of
 from counterpoise.diagnostics.measure import (
+    Measured,
     arm_columns,
     measure,
 )
 from counterpoise.diagnostics.moments import BASE, Cells
+from counterpoise.diagnostics.review import Review
+from counterpoise.diagnostics.terms import default_terms, named_terms
 from counterpoise.entry import check_number, public
 from counterpoise.errors import OptionError, check_choice, count
 from counterpoise.formula.expression import Node, call, parse_expression
@@ -39,7 +42,8 @@ from counterpoise.weighting.weights import Weights, scheme_of
 class Balance(Result):
     """A row for each term, at each time and in each subgroup.
 
-    `flagged` marks a difference that is large, and beyond the sampling noise of a table this size.
+    `large` marks every difference above the threshold. `flagged` marks those that chance does not
+    explain, which are the ones that `diagnose` reports as problems.
     """
 
     _heading: str
@@ -48,44 +52,54 @@ class Balance(Result):
     _cohort: Cohort
     _cells: Cells
     _threshold: float
+    _pooled: pl.DataFrame
+    _thin: bool  # whether the times have too few rows in an arm to be shown one by one
 
     @property
     def _measure(self) -> str:
         """The column that holds the imbalance: "smd", or "correlation" for a dose."""
         return "smd" if "smd" in self._rows.columns else "correlation"
 
+    @property
+    def pooled(self) -> Table:
+        """A row for each term and subgroup, over all times together."""
+        return Table(f"{self._heading}, over all times", self._pooled)
+
     @cached_property
     def worst(self) -> Table:
         """For each term, the row with the largest imbalance after weighting, and its largest before."""
+        return Table("The worst imbalance of each term", self._worst_of(self._rows))
+
+    def _worst_of(self, table: pl.DataFrame) -> pl.DataFrame:
         after, before = pl.col(self._measure).abs().fill_null(-1), pl.col(f"{self._measure}_unweighted")
-        rows = self._rows.with_columns(
+        flagged = {term for own in (self._rows, self._pooled) for term in own.filter("flagged")["term"]}
+        rows = table.with_columns(
             before.get(before.abs().fill_null(-1).arg_max()).over("term"),
-            pl.col("flagged").any().over("term"),
+            flagged=pl.col("term").is_in(list(flagged)),
         ).filter(pl.int_range(pl.len()).over("term") == after.arg_max().over("term"))
-        order = {term: i for i, term in enumerate(self._rows["term"].unique(maintain_order=True))}
-        rows = rows.sort(pl.col("term").replace_strict(order)).drop(
+        order = {term: i for i, term in enumerate(table["term"].unique(maintain_order=True))}
+        return rows.sort(pl.col("term").replace_strict(order)).drop(
             pl.selectors.starts_with("mean_") & pl.selectors.float()
         )
-        return Table("The worst imbalance of each term", rows)
 
     def summary(self) -> pl.DataFrame:
-        return self.worst.table
+        return self._worst_of(self._pooled) if self._thin else self.worst.table
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw a Love plot for one decision, and a heat map for many."""
-        return self.plot_love(ax) if self._cells.covariates.pooled else self.plot_heatmap(ax)
+        """Draw a Love plot for one decision or for thin times, and otherwise a heat map."""
+        return self.plot_love(ax) if self._cells.covariates.pooled or self._thin else self.plot_heatmap(ax)
 
     def plot_love(self, ax: Any = None) -> Any:
-        """Draw each term's worst imbalance, before and after weighting."""
-        return balance_plots.love(
-            self.worst.table, self._measure, self._threshold, self._rows.height > self.worst.table.height, ax
-        )
+        """Draw each term's imbalance before and after weighting: its worst, or over all times if they are thin."""
+        shown = self.summary()
+        is_summary = (self._pooled if self._thin else self._rows).height > shown.height
+        return balance_plots.love(shown, self._measure, self._threshold, is_summary, self._thin, ax)
 
     def plot_heatmap(self, ax: Any = None) -> Any:
         """Draw the imbalance of each term at each time."""
         if self._cells.covariates.pooled:
             raise OptionError("A heat map needs repeated decisions. Use .plot().")
-        return balance_plots.heatmap(self._rows, self._measure, self._cohort.times, ax)
+        return balance_plots.heatmap(self._rows, self._measure, self._cohort.times, self._threshold, ax)
 
     def plot_distribution(self, term: str, *, time: Any = None, ax: Any = None) -> Any:
         """Draw a covariate's distribution by arm, before and after weighting, at one time or over all."""
@@ -94,13 +108,11 @@ class Balance(Result):
         check_choice("term", term, names)
         if not arms:
             raise OptionError("A dose has no arms to draw. Use .plot().")
-        _, variable, level = covariates.columns[names.index(term)]
         when = None if time is None or covariates.pooled else cohort.times.position(time)
 
         def values(part: Partition, group: int, rows: Array | slice) -> Iterator[Array]:
             if when in (None, group):
-                own = covariates.values(part)[variable][rows]
-                yield own if level is None else (own == level).astype(float)
+                yield covariates.column(part, names.index(term), rows)
 
         curves = []
         for weights in (covariates.fitted.sampling, self._cells.weights):
@@ -132,7 +144,8 @@ def balance(
     ----------
     weights : Weights
     covariates : str or list of str, optional
-        Columns or expressions to use in place of the model's own variables.
+        Columns, expressions or interactions, which may have gaps. By default: the model's variables and
+        products, the variables of the other weight models, and for a censoring model the treatment.
     interactions : bool
         Add all squares and pairwise products.
     by : str, optional
@@ -150,12 +163,13 @@ def balance(
     center : bool
         Whether continuous variables are centred before products are formed.
     threshold : float
-        The smallest imbalance that is flagged.
+        The smallest imbalance that is marked as large.
 
     Returns
     -------
     Balance
         Several arms are compared in pairs. A dose has `correlation` in place of `smd`.
+        `.table` is by time, and `.pooled` is over all times.
 
     Examples
     --------
@@ -173,10 +187,15 @@ def balance(
         raise OptionError(
             "A dose is judged by correlations, so denominator= and binary= do not apply. Leave them out."
         )
-    factors = None if covariates is None else read_factors(cohort, covariates)
-    chosen = covariates_of(source.model, cohort, factors)
+
+    def choose(extra: Sequence[Node] = ()) -> Covariates:
+        if covariates is None:
+            return default_terms(scheme.protocol, source, extra)
+        return named_terms(source.model, covariates, extra)
+
+    chosen = choose()
     if history:
-        chosen = covariates_of(source.model, cohort, factors, _earlier(source.model, chosen, history))
+        chosen = choose(_earlier(source.model, chosen, history))
     if not chosen.columns:
         raise OptionError("There is no covariate to compare. Name some with covariates=.")
     subgroup = _subgroup(source.model, scheme, by)
@@ -192,51 +211,72 @@ def balance(
         center=center,
     )
 
-    notes: list[str] = [f"flagged marks an imbalance above {threshold:g} that is also beyond sampling noise."]
-    imbalance, cells = found.imbalance, found.cells
-    name = "smd" if response.arms else "correlation"
-    columns = {f"{name}_unweighted": imbalance.before, name: imbalance.after}
-    if response.arms:
-        columns |= arm_columns(scheme, found, center, notes)
+    # Missing terms are sought as `diagnose` seeks them, but only if that could change a flag.
+    review = Review(source, found, None, threshold)
+    undecided = (found.imbalance.size > threshold).any() or (found.pooled.size > threshold).any()
+    if undecided and subgroup is None and weighting == "decision":
+        is_default = covariates is None and not history
+        review = replace(review, screened=chosen if is_default else default_terms(scheme.protocol, source))
+
+    notes: list[str] = [
+        f"large marks an imbalance above {threshold:g}, and flagged marks one that is also beyond sampling noise."
+    ]
+    details = arm_columns(scheme, found, center, notes) if response.arms else {}
+    table = _tabulate(found, review.by_time, details, threshold, pooled=False)
+    pooled = table if chosen.pooled else _tabulate(found, review.pooled, {}, threshold, pooled=True)
+    sizes = found.moments.size[BASE].max(axis=-1)
+    if response.arms and (one_arm := int(((sizes.min(axis=1) == 0) & (sizes.max(axis=1) > 0)).sum())):
+        notes.append(
+            f"{count(one_arm, 'stratum lacks', 'strata lack')} an arm, so there is nothing to compare there."
+        )
+    if interactions and np.bincount([own.variable for own in chosen.columns]).max() > MOST_CROSSED_LEVELS:
+        notes.append(f"Categories with more than {MOST_CROSSED_LEVELS} levels are left out of the products.")
+    if chosen.gaps:
+        notes.append("A covariate with gaps is compared on the rows that have a value.")
+    if found.thin:
+        notes.append(
+            "Each time has few rows in an arm, so the times are pooled. A term is flagged if it is "
+            "imbalanced over all times or at any one."
+        )
+        notes.append(Note(".table has a row for each time.", "table"))
+    elif len(sizes) > 1 or found.imbalance.after.shape[1] > 1:
+        notes.append(Note("Each term is printed where it is worst; .table has every row.", "table"))
+    heading = f"Balance for `{response.node.text}`"
+    return Balance(heading, table, notes, cohort, found.cells, threshold, pooled, found.thin)
+
+
+def _tabulate(
+    found: Measured, flagged: Array, details: dict[str, Array], threshold: float, *, pooled: bool
+) -> pl.DataFrame:
+    """A row for each term, comparison and subgroup, and unless `pooled` for each time."""
+    imbalance, sums = (found.pooled, found.pooled_moments) if pooled else (found.imbalance, found.moments)
+    cells, arms = found.cells, found.plain.fitted.response.arms
+    name = "smd" if arms else "correlation"
+    means = {key: values for key, values in details.items() if key.startswith("mean_")}
+    columns = {
+        f"{name}_unweighted": imbalance.before,
+        name: imbalance.after,
+        **{key: values for key, values in details.items() if key not in means},
+        "flagged": flagged,
+        **means,
+        "large": imbalance.size > threshold,
+    }
     group, pair, term = np.indices(imbalance.after.shape).reshape(3, -1)
     table = pl.DataFrame(
         {"term": np.array(found.names)[term], **{key: v.ravel() for key, v in columns.items()}},
         nan_to_null=True,
     )
-    table.insert_column(
-        table.width - 4 * bool(response.arms), pl.Series("flagged", imbalance.flagged(threshold).ravel())
-    )
-    if len(response.arms) > 2:
-        table.insert_column(
-            0,
-            pl.Series(
-                "comparison",
-                [f"{response.arms[a]} against {response.arms[b]}" for a, b in arm_pairs(cells.n_arms)],
-            ).gather(pair),
-        )
-    keys = chosen.group_keys(group // cells.n_levels)
-    if subgroup and subgroup.levels:
-        keys.append(subgroup.levels.series(subgroup.node.text).gather(group % cells.n_levels))
-    sizes = found.moments.size[BASE, :, :, 0]
-    shown = (sizes[:, 0] != 0 if not response.arms else sizes.sum(axis=1) > 0)[group]
-    if not response.arms:
+    if len(arms) > 2:
+        comparisons = [f"{arms[a]} against {arms[b]}" for a, b in arm_pairs(cells.n_arms)]
+        table.insert_column(0, pl.Series("comparison", comparisons).gather(pair))
+    keys = [] if pooled else found.plain.group_keys(group // cells.n_levels)
+    if cells.by and cells.by.levels:
+        keys.append(cells.by.levels.series(cells.by.node.text).gather(group % cells.n_levels))
+    sizes = sums.size[BASE].max(axis=-1)
+    shown = (sizes.sum(axis=1) > 0 if arms else sizes[:, 0] != 0)[group]
+    if not arms:
         shown &= np.isin(found.names, found.plain_names)[term]
-    elif one_arm := int(((sizes.min(axis=1) == 0) & (sizes.max(axis=1) > 0)).sum()):
-        notes.append(
-            f"{count(one_arm, 'stratum lacks', 'strata lack')} an arm, so there is nothing to compare there."
-        )
-    if interactions and len(cells.covariates.crossed) < len(cells.covariates.columns):
-        notes.append(f"Categories with more than {MOST_CROSSED_LEVELS} levels are left out of the products.")
-    if len(sizes) > 1 or imbalance.after.shape[1] > 1:
-        notes.append(Note("Each term is printed where it is worst; .table has every row.", "table"))
-    return Balance(
-        f"Balance for `{response.node.text}`",
-        with_keys(keys, table).filter(shown),
-        notes,
-        cohort,
-        cells,
-        threshold,
-    )
+    return with_keys(keys, table).filter(shown)
 
 
 def _earlier(model: ModelFit, covariates: Covariates, depth: int) -> list[Node]:
@@ -250,7 +290,9 @@ def _earlier(model: ModelFit, covariates: Covariates, depth: int) -> list[Node]:
         (parse_expression(f"lag({v.node.source}{f', {k}' if k > 1 else ''})"), v.is_category)
         for v in covariates.variables
         for k in range(1, depth + 1)
-        if roles[v.node] not in (*FIXED, Role.TIME) and v.node.op != "missing"
+        if roles[v.node] not in (*FIXED, Role.TIME)
+        and v.node.op != "missing"
+        and v.node not in covariates.uncrossed
     ]
     return [call("C", lag) if is_category else lag for lag, is_category in lags]
 

@@ -22,12 +22,13 @@ def _worst_terms(table: pl.DataFrame, measure: str) -> tuple[list[str], str]:
         pl.col(measure).abs().max().fill_null(-1), pl.col("flagged").any()
     )
     kept = set(sizes.sort("flagged", measure, descending=True, maintain_order=True)["term"][:MOST_TERMS])
-    return [
-        term for term in sizes["term"] if term in kept
-    ], f" (worst {MOST_TERMS} of {sizes.height:,} terms)" * (sizes.height > MOST_TERMS)
+    remark = f" (worst {MOST_TERMS} of {sizes.height:,} terms)" if sizes.height > MOST_TERMS else ""
+    return [term for term in sizes["term"] if term in kept], remark
 
 
-def love(worst: pl.DataFrame, measure: str, threshold: float, is_summary: bool, ax: Any) -> Any:
+def love(
+    worst: pl.DataFrame, measure: str, threshold: float, is_summary: bool, over_times: bool, ax: Any
+) -> Any:
     """Absolute imbalance before and after weighting, the largest at the top."""
     from counterpoise import style
 
@@ -49,34 +50,31 @@ def love(worst: pl.DataFrame, measure: str, threshold: float, is_summary: bool, 
             label="Unweighted",
             clip_on=False,
         )
-        ax.plot(
-            after[~flagged],
-            rows[~flagged],
-            "o",
-            color=style.BLUE,
-            markersize=5,
-            label="Weighted",
-            clip_on=False,
-        )
-        if flagged.any():
-            ax.plot(
-                after[flagged],
-                rows[flagged],
-                "D",
-                color=style.ORANGE,
-                markersize=5,
-                label="Flagged",
-                clip_on=False,
-            )
+        large = table["large"].to_numpy() & ~flagged
+        for chosen, marker, colour, label in (
+            (~flagged & ~large, "o", style.BLUE, "Weighted"),
+            (large, "s", style.ORANGE, f"Above {threshold:g}"),
+            (flagged, "D", style.RED, "Flagged at some time" if over_times else "Flagged"),
+        ):
+            if chosen.any():
+                ax.plot(
+                    after[chosen],
+                    rows[chosen],
+                    marker,
+                    color=colour,
+                    markersize=5,
+                    label=label,
+                    clip_on=False,
+                )
         ax.axvline(threshold, color=style.GREY, linewidth=0.8, linestyle="--")
         style.row_labels(ax, table["term"].to_list())
-        ax.set(xlim=(0, None), title=f"Covariate balance{remark}")
+        ax.set(xlim=(0, None), title=f"Covariate balance{' over all times' if over_times else ''}{remark}")
         ax.set_xlabel(f"{'Largest absolute' if is_summary else 'Absolute'} {_AXES[measure]}")
         style.legend(ax)
         return ax.figure
 
 
-def heatmap(table: pl.DataFrame, measure: str, times: Times, ax: Any) -> Any:
+def heatmap(table: pl.DataFrame, measure: str, times: Times, threshold: float, ax: Any) -> Any:
     """Terms by time. A cell with nothing to compare is grey."""
     from counterpoise import style
 
@@ -92,6 +90,13 @@ def heatmap(table: pl.DataFrame, measure: str, times: Times, ax: Any) -> Any:
         ax.set_facecolor("#CCCCCC")
         image = ax.imshow(grid, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto", interpolation="none")
         ax.scatter(
+            *np.nonzero((np.abs(grid) > threshold) & ~flagged)[::-1],
+            s=min(16, 600 / len(times)),
+            color="white",
+            edgecolors="black",
+            linewidths=0.5,
+        )
+        ax.scatter(
             *np.nonzero(flagged)[::-1],
             s=min(16, 600 / len(times)),
             color="black",
@@ -102,7 +107,8 @@ def heatmap(table: pl.DataFrame, measure: str, times: Times, ax: Any) -> Any:
         style.time_ticks(ax.xaxis, times.names, times.name)
         bar = ax.figure.colorbar(image, ax=ax, extend="both", shrink=min(1, 14 / len(terms)), anchor=(0, 1))
         bar.set_label("SMD" if measure == "smd" else "Correlation")
-        ax.set_title(f"Balance after weighting{remark}\nDots are flagged; grey has nothing to compare")
+        key = f"○ above {threshold:g}   ● flagged   grey: nothing to compare"
+        ax.set_title(f"Balance after weighting{remark}\n{key}")
         return ax.figure
 
 

@@ -15,15 +15,19 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
 from counterpoise.diagnostics.covariates import Covariates, covariates_of, read_factors
+from counterpoise.diagnostics.doses import residual_shares
 from counterpoise.diagnostics.imbalance import LARGE, critical_value
 from counterpoise.entry import check_number, public
+from counterpoise.errors import OptionError
 from counterpoise.formula.matrix import pieces
 from counterpoise.models.model import Model, observed_fit
+from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import Note
 from counterpoise.reading.values import show
-from counterpoise.result import Z_95, Array, Result, with_keys
+from counterpoise.result import Z_95, Array, Result, Table, with_keys
 
 SCORE = "fitted score"
+_FEW_ROWS = 3
 
 
 class Strata(NamedTuple):
@@ -44,6 +48,20 @@ class Calibration(Result):
     _heading: str
     _rows: pl.DataFrame
     _remarks: Sequence[str]
+    _pooled: pl.DataFrame
+    _model: ModelFit
+
+    @property
+    def pooled(self) -> Table:
+        """A row for each stratum, over all times together."""
+        return Table(f"{self._heading}, over all times", self._pooled)
+
+    @property
+    def residuals(self) -> Table:
+        """For a dose: the share of standardised residuals below each of some values, and the normal share."""
+        if self._model.fitted.response.arms:
+            raise OptionError("Only the model of a dose has residuals to compare with a normal curve.")
+        return Table("The residuals against a normal curve", residual_shares(self._model))
 
     def summary(self) -> pl.DataFrame:
         return self._rows.sort(pl.col("flagged"), pl.col("z").abs(), descending=True, nulls_last=True).head(
@@ -205,6 +223,8 @@ def judge(sums: Array, dispersion: float | None) -> dict[str, Array]:
         half = Z_95 * np.sqrt(observed * (1 - observed) * trials + Z_95**2 / 4)
         low, high = ((observed * trials + Z_95**2 / 2 + sign * half) / (trials + Z_95**2) for sign in (-1, 1))
         large = (gap > LARGE / 2) | (gap > np.minimum(expected, 1 - expected) / 2)
+        # One or two surprising rows, as at a late time with few people at risk, show nothing.
+        large &= gap * n > _FEW_ROWS
     flagged = large & (np.abs(z) > critical_value(np.count_nonzero(n)))
     return {
         "n": n.astype(int),
@@ -246,16 +266,20 @@ def calibration(model: Model, *, by: str | Sequence[str] | None = None, groups: 
     factors = None if by is None else read_factors(fit.cohort, by)
     covariates, response = covariates_of(fit, fit.cohort, factors), fit.fitted.response
     strata = stratify(fit.cohort, covariates, groups, by is None or not covariates.variables)
-    columns = judge(strata.sums, None if response.arms else fit.fitted.dispersion)
-    arm, group, stratum = np.indices(strata.sums.shape[1:]).reshape(3, -1)
-    named = {"term": np.array(strata.terms)[stratum], "level": np.array(strata.levels)[stratum]}
-    table = pl.DataFrame(named | {name: values.ravel() for name, values in columns.items()}, nan_to_null=True)
-    if len(response.arms) > 2:
-        table.insert_column(0, pl.Series("arm", response.arms).gather(arm))
-    table = with_keys(covariates.group_keys(group), table).filter(pl.col("n") > 0)
+
+    def tabulate(sums: Array, by_time: bool) -> pl.DataFrame:
+        columns = judge(sums, None if response.arms else fit.fitted.dispersion)
+        arm, group, stratum = np.indices(sums.shape[1:]).reshape(3, -1)
+        named = {"term": np.array(strata.terms)[stratum], "level": np.array(strata.levels)[stratum]}
+        table = pl.DataFrame(named | {name: v.ravel() for name, v in columns.items()}, nan_to_null=True)
+        if len(response.arms) > 2:
+            table.insert_column(0, pl.Series("arm", response.arms).gather(arm))
+        return with_keys(covariates.group_keys(group) if by_time else [], table).filter(pl.col("n") > 0)
+
+    table, pooled = tabulate(strata.sums, True), tabulate(strata.sums.sum(axis=2, keepdims=True), False)
     note = Note(
         f"The strata that fit worst are printed; .table has all {table.height:,}, of which "
         f"{table['flagged'].sum():,} are flagged.",
         "table",
     )
-    return Calibration(f"Calibration of the model of `{response.node.text}`", table, [note])
+    return Calibration(f"Calibration of the model of `{response.node.text}`", table, [note], pooled, fit)

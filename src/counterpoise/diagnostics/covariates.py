@@ -17,7 +17,7 @@ from counterpoise.formula.expression import BASES, Node, call, check_history, co
 from counterpoise.formula.learn import learn
 from counterpoise.formula.matrix import pieces
 from counterpoise.formula.sample import Sample, refuse_missing, take_census
-from counterpoise.formula.terms import parse_formula
+from counterpoise.formula.terms import Term, parse_formula, term_name
 from counterpoise.models.fitted import Fitted
 from counterpoise.models.missing import filled_in
 from counterpoise.models.model_fit import ModelFit
@@ -37,12 +37,20 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Covariates:
-    """Variables on a model's rows at risk, which are grouped by time unless there is one decision."""
+    """Variables on a model's rows at risk, which are grouped by time unless there is one decision.
+
+    `products` are the pairs of variables that were asked for; with `every_pair`, the rest are formed too.
+    `uncrossed` variables take part in none. Those with `gaps` are judged on the rows that have a value.
+    """
 
     fitted: Fitted
     sample: Sample
     variables: list[Variable]
     pooled: bool
+    products: frozenset[frozenset[Node]] = frozenset()
+    every_pair: bool = True
+    uncrossed: frozenset[Node] = frozenset()
+    gaps: frozenset[Node] = frozenset()
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -68,7 +76,20 @@ class Covariates:
     def crossed(self) -> Array:
         """The columns that take part in products: not those of large categories."""
         widths = np.bincount([own.variable for own in self.columns], minlength=len(self.variables))
-        return np.flatnonzero([widths[own.variable] <= MOST_CROSSED_LEVELS for own in self.columns])
+        paired = {node for pair in self.products for node in pair}
+        return np.flatnonzero(
+            [
+                widths[own.variable] <= MOST_CROSSED_LEVELS
+                and node not in self.uncrossed
+                and (self.every_pair or node in paired)
+                for own, node in zip(self.columns, self.nodes, strict=True)
+            ]
+        )
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The variable behind each column."""
+        return [self.variables[own.variable].node for own in self.columns]
 
     @cached_property
     def pairs(self) -> tuple[Array, Array]:
@@ -76,15 +97,32 @@ class Covariates:
         first, second = np.triu_indices(len(self.crossed))
         variables = np.array([own.variable for own in self.columns], dtype=int)[self.crossed]
         real = (variables[first] != variables[second]) | ~self.binary[self.crossed][first]
+        if not self.every_pair:
+            real &= self.are_requested(first, second)
         return first[real], second[real]
+
+    def are_requested(self, first: Array, second: Array) -> Array:
+        """Which of these pairs of crossed columns were asked for."""
+        variables = np.array([own.variable for own in self.columns], dtype=int)[self.crossed]
+        places = {variable.node: v for v, variable in enumerate(self.variables)}
+        wanted = np.zeros((len(places), len(places)), dtype=bool)
+        for one, other in self.products:
+            wanted[places[one], places[other]] = wanted[places[other], places[one]] = True
+        return np.asarray(wanted[variables[first], variables[second]])
+
+    def present(self, part: Partition, node: Node) -> Array:
+        """Which rows at risk have a value of a variable with gaps."""
+
+        def read() -> Array:
+            flags = [self.sample.numbers(call("missing", atom), part) for atom in node.atoms]
+            return np.asarray(~np.any(flags, axis=0))
+
+        return part.remember(self, f"present {node.source}", read)
 
     def product_names(self) -> list[str]:
         """Names for the squares and products."""
         names = [self.columns[j].name for j in self.crossed]
-        return [
-            f"I({names[i]} ** 2)" if i == j else f"{names[i]}:{names[j]}"
-            for i, j in zip(*self.pairs, strict=True)
-        ]
+        return [product_name(names[i], names[j]) for i, j in zip(*self.pairs, strict=True)]
 
     @property
     def n_groups(self) -> int:
@@ -119,6 +157,15 @@ class Covariates:
             block[j] = values[variable][rows] if level is None else values[variable][rows] == level
         return block
 
+    def column(self, part: Partition, j: int, rows: Array | slice) -> Array:
+        """One column on some rows, with NaN in its gaps."""
+        _, variable, level = self.columns[j]
+        values = self.values(part)[variable][rows]
+        values = values if level is None else (values == level).astype(float)
+        if self.nodes[j] in self.gaps:
+            return np.where(self.present(part, self.nodes[j])[rows], values, np.nan)
+        return np.asarray(values)
+
     def totals(self, cohort: Cohort) -> tuple[Array, Array]:
         """By group: the total sampling weight, and each column's weighted sum."""
 
@@ -128,7 +175,9 @@ class Covariates:
                 found[group] += [base[rows].sum(), *(block @ base[rows])]
             return found
 
-        found = cohort.total(sums)
+        if "_totals" not in vars(self):  # several checks need them
+            vars(self)["_totals"] = cohort.total(sums)
+        found = vars(self)["_totals"]
         return found[:, 0], found[:, 1:]
 
     def factor(self, variable: int) -> Node:
@@ -137,24 +186,37 @@ class Covariates:
         return call("C", node) if is_category and levels and levels.numbers is not None else node
 
 
-def read_factors(cohort: Cohort, given: str | Sequence[str]) -> list[Node]:
-    """Factors from a formula's right-hand side, or from a list of columns and expressions."""
+def product_name(first: str, second: str) -> str:
+    """The name of a square or product of two columns."""
+    return f"I({first} ** 2)" if first == second else f"{first}:{second}"
+
+
+def read_terms(cohort: Cohort, given: str | Sequence[str]) -> list[Term]:
+    """Terms from a formula's right-hand side, or from a list of columns and expressions."""
     if not isinstance(given, str | list | tuple) or not all(isinstance(text, str) for text in given):
         raise OptionError('Name the covariates in a list, or as a formula such as "age + C(site)".')
-    factors = []
+    terms: list[Term] = []
     for text in [given] if isinstance(given, str) else given:
         if text in cohort.source.names:
-            factors.append(column(text))
+            terms.append((column(text),))
             continue
-        formula = parse_formula(text, response=False)
-        if any(len(term) > 1 for term in formula.terms):
-            raise FormulaError(
-                f"`{text}` holds an interaction. Write it as I(x * z), or pass interactions=True."
-            )
-        factors += [factor.args[0] if factor.op in BASES else factor for factor in formula.factors]
-    if any(cohort.id in factor.columns for factor in factors):
+        terms += [
+            tuple(factor.args[0] if factor.op in BASES else factor for factor in term)
+            for term in parse_formula(text, response=False).terms
+            if term
+        ]
+    if any(cohort.id in factor.columns for term in terms for factor in term):
         raise OptionError(f"`{cohort.id}` names people, and is no covariate or subgroup. Leave it out.")
-    return list(dict.fromkeys(factors))
+    return list(dict.fromkeys(terms))
+
+
+def read_factors(cohort: Cohort, given: str | Sequence[str]) -> list[Node]:
+    """The same, where interactions make no sense."""
+    terms = read_terms(cohort, given)
+    for term in terms:
+        if len(term) > 1:
+            raise FormulaError(f"`{term_name(term)}` is an interaction. Write it as I(x * z).")
+    return [term[0] for term in terms]
 
 
 def covariates_of(
@@ -167,6 +229,7 @@ def covariates_of(
 ) -> Covariates:
     """The model's own variables or the given factors, and any extra ones. `fill` allows missing values."""
     sample, variables = model.fitted.sample, list(model.variables) if factors is None else []
+    incomplete: list[Node] = []
     if wanted := [*(factors or ()), *extra]:
         for factor in wanted:
             check_history(factor, cohort.time)
@@ -185,4 +248,7 @@ def covariates_of(
         variables += [
             v for v in describe_variables(cohort, sample, wanted, whole=True) if v.node not in known
         ]
-    return Covariates(model.fitted, sample, variables, model.one_decision)
+    gaps = frozenset(
+        v.node for v in variables if v.node.op != "missing" and set(v.node.atoms) & set(incomplete)
+    )
+    return Covariates(model.fitted, sample, variables, model.one_decision, gaps=gaps)

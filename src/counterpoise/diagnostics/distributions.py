@@ -81,7 +81,12 @@ def distributions(
                 )
                 by_arm = (codes[chosen] % cells.n_arms == np.arange(cells.n_arms)[:, None]) * weights[chosen]
                 for j, values in enumerate(columns(part, time, chosen) if by_arm.size else ()):
-                    found[time * cells.n_levels + level, j] = [steps_of(values, by_arm, most)]
+                    gaps = np.isnan(values)
+                    if not gaps.any():
+                        found[time * cells.n_levels + level, j] = [steps_of(values, by_arm, most)]
+                    elif not gaps.all():
+                        steps = steps_of(values[~gaps], by_arm[:, ~gaps], most)
+                        found[time * cells.n_levels + level, j] = [steps]
         return found
 
     return cohort.total(pieces)

@@ -11,19 +11,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from counterpoise.diagnostics.finding import Finding
 from counterpoise.diagnostics.imbalance import LARGE
-from counterpoise.diagnostics.misfit import (
-    Finding,
-    misfit,
-)
+from counterpoise.diagnostics.misfit import misfit
 from counterpoise.diagnostics.overlap import overlap
 from counterpoise.entry import public
-from counterpoise.errors import count, printable
+from counterpoise.errors import code, count, listing, printable
 from counterpoise.formula.expression import outcome_named
 from counterpoise.formula.sample import Sample
 from counterpoise.models.model import Model
 from counterpoise.models.model_fit import ModelFit
-from counterpoise.notes import about, setting
+from counterpoise.notes import about, cautions_in, setting
 from counterpoise.protocol.exits import unmodelled_exits
 from counterpoise.protocol.ledger import TREATMENT
 from counterpoise.protocol.links import count_exits
@@ -32,6 +30,8 @@ from counterpoise.protocol.protocol import Source
 from counterpoise.result import Table
 from counterpoise.weighting.scheme import Scheme
 from counterpoise.weighting.weights import Weights, scheme_of
+
+__all__ = ["SEVERITIES", "Finding", "Findings", "diagnose"]
 
 SEVERITIES = ("problem", "warning", "note")
 _CAVEAT = (
@@ -107,12 +107,13 @@ def diagnose(weights: Weights, *, event: str | None = None) -> Findings:
             *_positivity(scheme, source),
             *misfit(scheme, source),
             *_overlap(scheme, source),
-            *_size(scheme, source.model),
+            *_missing(scheme, source.model),
         ]
         prefix = "" if source.stage == TREATMENT else f"In the model of `{source.response.text}`: "
         found += [finding._replace(message=prefix + finding.message) for finding in own]
     found = sorted(
-        [*found, *_weights(scheme), *_follow_up(scheme, event)], key=lambda f: SEVERITIES.index(f.severity)
+        [*found, *_weights(scheme), *_remarks(scheme), *_follow_up(scheme, event)],
+        key=lambda f: SEVERITIES.index(f.severity),
     )
     table = pl.DataFrame(found, dict.fromkeys(Finding._fields, pl.String), orient="row")
     sizes = [
@@ -171,18 +172,17 @@ def _overlap(scheme: Scheme, source: Source) -> Iterator[Finding]:
         )
 
 
-def _size(scheme: Scheme, model: ModelFit) -> Iterator[Finding]:
-    fitted, arms = model.fitted, len(model.fitted.response.arms)
-    if fitted.solution and arms:
-        rarer = model.arm_sizes.min()
-        if (ratio := rarer / (model.degrees / (arms - 1))) < 10:
-            yield Finding(
-                "warning" if ratio < 5 else "note",
-                "stability",
-                f"The rarest arm has {count(rarer, 'row')} for {model.degrees:,.0f} parameters "
-                f"({ratio:.1f} each), so the "
-                'weights may be erratic. Use fewer terms, method="smooth" or method="firth".',
-            )
+def _missing(scheme: Scheme, model: ModelFit) -> Iterator[Finding]:
+    fitted = model.fitted
+    if filled := [atom for atom in fitted.design.formula.atoms if atom in fitted.sample.context.fills]:
+        yield Finding(
+            "warning",
+            "missing",
+            f'missing="indicator" filled in {listing(code(atom.text) for atom in filled)}. Rows without a '
+            "value stay confounded by it, so the estimate can be biased even if values are missing completely "
+            "at random, and no balance table can show that. Impute the values several times, or compare "
+            "with an analysis of the complete rows.",
+        )
     weighed_for = any(source.response.op == "dropout" for source in scheme.protocol.sources)
     cut = model.census.cut_people if fitted.sample.cut_by or fitted.sample.cut_at_gaps else 0
     if cut and weighed_for:  # dropout() covers everyone but those who have no row left
@@ -238,7 +238,18 @@ def _weights(scheme: Scheme) -> Iterator[Finding]:
             )
     if scheme.objection:
         yield Finding("problem", "weights", scheme.objection)
-    yield from (Finding(note.severity, "weights", note) for note in about(scheme.remarks, "weights"))
+
+
+def _remarks(scheme: Scheme) -> Iterator[Finding]:
+    """What the weights say about themselves, and every caution of theirs or of their models."""
+    models = [model for own in scheme.protocol.sources for model in (own.model, own.numerator) if model]
+    remarks = [
+        *scheme.cohort.source.notes,
+        *(note for own in models for note in own.remarks),
+        *scheme.remarks,
+    ]
+    for note in dict.fromkeys([*about(scheme.remarks, "weights"), *cautions_in(remarks)]):
+        yield Finding(note.severity, note.topic, str(note))
 
 
 def _follow_up(scheme: Scheme, event: str | None) -> Iterator[Finding]:

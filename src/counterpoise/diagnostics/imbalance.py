@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, SupportsInt
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtr
 
 from counterpoise.diagnostics.moments import BASE, WEIGHT, WEIGHT_SQUARED, Moments
 from counterpoise.result import Array
@@ -17,29 +17,48 @@ Denominator = Literal["pooled", "treated", "control", "all", "weighted", "hedges
 
 
 class Imbalance(NamedTuple):
-    """Arrays with axes (group, comparison, term). `noise` is the standard error of `after`."""
+    """Arrays with axes (group, comparison, term).
+
+    `noise` is the standard error of `after`, and `rows` is the effective size of the smaller arm.
+    """
 
     before: Array
     after: Array
     noise: Array
+    rows: Array
 
-    def flagged(self, large: float = LARGE) -> Array:
-        """What is large, and also beyond what this many looks would give by chance."""
-        size = np.nan_to_num(np.abs(self.after))
-        return np.asarray(
-            (size > large) & (size > critical_value(np.isfinite(self.after).sum()) * self.noise)
-        )
+    @property
+    def size(self) -> Array:
+        """The absolute imbalance; 0 where there is nothing to compare."""
+        return np.asarray(np.nan_to_num(np.abs(self.after)))
 
-    def over_groups(self) -> Imbalance:
-        """The precision-weighted mean over the groups."""
-        known = np.isfinite(self.after) & (self.noise > 0)
-        with np.errstate(all="ignore"):
-            precision = np.where(known, self.noise**-2, 0)
-            total = precision.sum(axis=0, keepdims=True)
-            before, after = (
-                (np.nan_to_num(v) * precision).sum(axis=0, keepdims=True) / total for v in self[:2]
-            )
-            return Imbalance(before, after, total**-0.5)
+    @property
+    def z(self) -> Array:
+        """The absolute imbalance in standard errors."""
+        return np.asarray(np.divide(self.size, self.noise, np.zeros(self.after.shape), where=self.noise > 0))
+
+    def of(self, terms: Sequence[int] | Array) -> Imbalance:
+        """Some of the terms."""
+        return Imbalance(*(values[..., terms] for values in self))
+
+    def beyond(self, chance: float, large: float) -> Array:
+        """What is large, and has less than this chance of arising from noise."""
+        z = self.z
+        found = (self.size > large) & (z > critical_value(1, chance)) & (self.rows > 1)
+        # The mean of a few rows is far from normal, so it is held to Student's t.
+        found[found] = 2 * stdtr(self.rows[found] - 1, -z[found]) < chance
+        return np.asarray(found)
+
+    def flagged(self, requested: Array, large: float = LARGE) -> Array:
+        """What is large, and also beyond what this many looks would give by chance.
+
+        A term that was asked for is not held to a higher bar because unrequested products are shown too.
+        """
+        looks = np.isfinite(self.after).sum(axis=(0, 1))
+        found = np.zeros(self.after.shape, dtype=bool)
+        for family, n in ((requested, looks[requested].sum()), (~requested, looks.sum())):
+            found[..., family] = self.of(family).beyond(FALSE_ALARM / max(n, 1), large)
+        return found
 
 
 def critical_value(looks: SupportsInt, alarm: float = FALSE_ALARM) -> float:
@@ -83,7 +102,10 @@ def differences(
     noise = np.maximum(
         found.noise(), np.fmax(everyone.variance(BASE), everyone.variance(WEIGHT)) / found.ess(WEIGHT)
     )
-    return Imbalance(before, after, np.sqrt(noise[:, first] + noise[:, second]) / scale)
+    rows = np.minimum(found.ess(WEIGHT)[:, first], found.ess(WEIGHT)[:, second])
+    return Imbalance(
+        before, after, np.sqrt(noise[:, first] + noise[:, second]) / scale, np.broadcast_to(rows, after.shape)
+    )
 
 
 @np.errstate(all="ignore")
@@ -101,4 +123,5 @@ def correlations(found: Moments) -> Imbalance:
 
     mean, (size, first, second) = everyone.mean(WEIGHT), (sums[WEIGHT_SQUARED][:, 1:] for sums in found[:3])
     noise = np.sqrt(np.maximum(second - 2 * mean * first + mean**2 * size, 0)) / everyone.size[WEIGHT] / scale
-    return Imbalance(correlation(BASE), correlation(WEIGHT), np.maximum(noise, everyone.ess(WEIGHT) ** -0.5))
+    rows = np.broadcast_to(everyone.ess(WEIGHT), noise.shape)
+    return Imbalance(correlation(BASE), correlation(WEIGHT), np.maximum(noise, rows**-0.5), rows)

@@ -21,6 +21,7 @@ from counterpoise.diagnostics.imbalance import (
 from counterpoise.diagnostics.judged import judged_weights
 from counterpoise.diagnostics.moments import BASE, WEIGHT, Cells, Moments, moments
 from counterpoise.errors import OptionError, count
+from counterpoise.formula.expression import Node
 from counterpoise.models.variables import Variable
 from counterpoise.protocol.ledger import TREATMENT
 from counterpoise.protocol.protocol import Source
@@ -30,23 +31,50 @@ from counterpoise.weighting.scheme import Scheme
 _KS_OF_PRODUCTS_UP_TO = 5e6  # rows times products
 
 
-_MOST_CELLS = 2e7
+MOST_CELLS = 2.5e6  # terms times groups
+_FEW_IN_AN_ARM = 50
 
 
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """Imbalance in every term, group and comparison."""
+    """Imbalance in every term, group and comparison; and in `pooled`, over all times together."""
 
     cells: Cells
     names: list[str]
     moments: Moments
     imbalance: Imbalance
     plain: Covariates  # without the dose, which `cells` has in front
+    pooled: Imbalance
+    pooled_moments: Moments
 
     @cached_property
     def plain_names(self) -> list[str]:
         """The columns and products that do not hold the dose."""
         return [own.name for own in self.plain.columns] + self.plain.product_names()
+
+    @cached_property
+    def requested(self) -> Array:
+        """Which terms are covariates, or products that the model holds or the user named."""
+        covariates = self.cells.covariates
+        products = covariates.are_requested(*covariates.pairs)
+        return np.append(np.ones(len(covariates.columns), dtype=bool), products)[: len(self.names)]
+
+    def variables_of(self, term: int) -> set[Node]:
+        """The variables that a term is made of."""
+        covariates = self.cells.covariates
+        if (product := term - len(covariates.columns)) < 0:
+            return {covariates.nodes[term]}
+        return {covariates.nodes[covariates.crossed[side[product]]] for side in covariates.pairs}
+
+    @cached_property
+    def thin(self) -> bool:
+        """Whether a typical time has too few rows in an arm to be judged alone."""
+        if self.plain.pooled:
+            return False
+        with np.errstate(all="ignore"):
+            sizes = np.nan_to_num(self.moments.ess(BASE)).max(axis=-1)
+        smallest = sizes.min(axis=1) if self.plain.fitted.response.arms else sizes[:, 0]
+        return bool(smallest.any() and np.median(smallest[smallest > 0]) < _FEW_IN_AN_ARM)
 
 
 def measure(
@@ -61,7 +89,9 @@ def measure(
     raw: bool = False,
     center: bool = True,
 ) -> Measured:
-    """The numbers behind a balance table."""
+    """The numbers behind a balance table. Without `products`, only those that were asked for are formed."""
+    if covariates.products and not products:
+        covariates, products = replace(covariates, every_pair=False), True
     response, plain = source.fitted.response, covariates
     if not response.arms:
         covariates = replace(
@@ -69,39 +99,29 @@ def measure(
         )
     cells = Cells(covariates, judged_weights(scheme, source, weighting), by)
     names = [own.name for own in covariates.columns] + (covariates.product_names() if products else [])
-    if len(names) * covariates.n_groups * cells.n_levels > _MOST_CELLS / 8:
+    if len(names) * covariates.n_groups * cells.n_levels > MOST_CELLS:
         raise OptionError(
             f"That is {count(len(names), 'term')} in each of too many groups. Name fewer covariates."
         )
     found = moments(scheme.cohort, cells, products, center)
-    if response.arms:
-        denominator = denominator or default_denominator(
-            scheme.protocol.estimand if source.stage == TREATMENT else "ATE"
-        )
-        return Measured(
-            cells,
-            names,
-            found,
-            differences(
-                found,
-                arm_pairs(len(response.arms)),
-                denominator,
-                1 if response.focal is None else response.focal,
-                raw,
-            ),
-            plain,
-        )
-    own = np.zeros(len(names), dtype=bool)  # terms that hold the dose itself
-    own[0] = True
-    if products:
-        own[len(covariates.columns) :] = covariates.pairs[0] == 0
-    return Measured(
-        cells,
-        names,
-        found,
-        Imbalance(*(np.where(own, np.nan, values) for values in correlations(found))),
-        plain,
-    )
+    estimand = scheme.protocol.estimand if source.stage == TREATMENT else "ATE"
+
+    def imbalance(sums: Moments) -> Imbalance:
+        if response.arms:
+            focal = 1 if response.focal is None else response.focal
+            pairs = arm_pairs(len(response.arms))
+            return differences(sums, pairs, denominator or default_denominator(estimand), focal, raw)
+        own = np.zeros(len(names), dtype=bool)  # terms that hold the dose itself
+        own[0] = True
+        if products:
+            own[len(covariates.columns) :] = covariates.crossed[covariates.pairs[0]] == 0
+        return Imbalance(*(np.where(own, np.nan, values) for values in correlations(sums)))
+
+    each = imbalance(found)
+    if covariates.pooled:
+        return Measured(cells, names, found, each, plain, each, found)
+    together = found.over_times(cells.n_levels, not response.arms)
+    return Measured(cells, names, found, each, plain, imbalance(together), together)
 
 
 def arm_columns(scheme: Scheme, found: Measured, center: bool, notes: list[str]) -> dict[str, Array]:
@@ -123,9 +143,8 @@ def arm_columns(scheme: Scheme, found: Measured, center: bool, notes: list[str])
 
     def columns(part: Partition, group: int, rows: Array | slice) -> Iterator[Array]:
         def one(j: int, origin: float = 0) -> Array:
-            _, variable, level = covariates.columns[j]
-            values = covariates.values(part)[variable][rows]
-            return np.asarray(values == level if level is not None else values - origin if origin else values)
+            values = covariates.column(part, j, rows)
+            return values - origin if origin and not covariates.binary[j] else values
 
         for term in terms.tolist():
             if term < n_columns:

@@ -18,7 +18,10 @@ BASE, WEIGHT, BASE_SQUARED, WEIGHT_SQUARED = range(4)
 
 
 class Moments(NamedTuple):
-    """Sums of 1, z and z², by kind of weight, group, arm and term. z is measured from `origin`."""
+    """Sums of 1, z and z², by kind of weight, group, arm and term. z is measured from `origin`.
+
+    The sums of 1 are the same for every term, and are kept once, unless a covariate has gaps.
+    """
 
     size: Array
     first: Array
@@ -50,6 +53,31 @@ class Moments(NamedTuple):
         """Some arms, pooled."""
         size, first, second = (sums[:, :, chosen].sum(axis=2, keepdims=True) for sums in self[:3])
         return Moments(size, first, second, self.origin, self.binary)
+
+    @np.errstate(all="ignore")
+    def over_times(self, n_levels: int, is_dose: bool) -> Moments:
+        """The sums of all times together, for each subgroup.
+
+        Sums are added before any mean is taken, since weights cannot balance the mean of one or two rows.
+        Each term is measured from its mean at each time, so that a trend is not taken for imbalance.
+        """
+        people = self.arms(slice(0, 1) if is_dose else slice(None))
+        centre = np.nan_to_num(people.mean(BASE))
+        first = self.first - centre * self.size
+        second = self.second - 2 * centre * self.first + centre**2 * self.size
+        # Weights may grow with time. Each time counts by the effective size of its largest arm.
+        counts = self.size[BASE, :, : 1 if is_dose else None].max(axis=-1)
+        largest = (np.arange(len(counts)), counts.argmax(axis=1))
+        scale = np.nan_to_num(self.size[WEIGHT][largest] / self.size[WEIGHT_SQUARED][largest], posinf=0)
+        compared = ((counts > 0).sum(axis=1) >= (1 if is_dose else 2))[:, None]
+        ones = np.ones_like(scale)
+        shares = (np.array([ones, scale, ones, scale**2]) * compared)[:, :, None]
+
+        def added(sums: Array) -> Array:
+            return np.asarray((sums * shares).reshape(4, -1, n_levels, *sums.shape[2:]).sum(axis=1))
+
+        mean = added(people.first + self.origin * people.size)[BASE] / added(people.size)[BASE]
+        return Moments(added(self.size), added(first), added(second), np.nan_to_num(mean), self.binary)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +115,10 @@ def moments(cohort: Cohort, cells: Cells, products: bool, center: bool = True) -
     shift = (origin * (covariates.binary | (not center)))[:, crossed]  # back from the mean to zero
     n_columns, is_dose = len(covariates.columns), not fitted.response.arms
     width = 1 + n_columns + products * len(left)
+    gaps = [j for j, node in enumerate(covariates.nodes) if node in covariates.gaps]
 
     def sums(part: Partition) -> Array:
-        found = np.zeros((2, 4, covariates.n_groups, n_cells, width))
+        found = np.zeros((3 if gaps else 2, 4, covariates.n_groups, n_cells, width))
         codes, base, weights = cells.of_rows(part), fitted.sampling(part), cells.weights(part)
         for group, rows, z in covariates.blocks(part):
             z -= origin[group, :, None]
@@ -99,23 +128,31 @@ def moments(cohort: Cohort, cells: Cells, products: bool, center: bool = True) -
             kinds = np.array([base[rows], weights[rows]])[:, None] * flags
             kinds = np.concatenate([kinds, kinds**2])
             own, stacked = found[:, :, group], kinds.reshape(4 * n_cells, -1)
+            for j in gaps:
+                present = covariates.present(part, covariates.nodes[j])[rows]
+                z[j] *= present
+                own[2, :, :, 1 + j] += kinds @ ~present
             own[0, :, :, 0] += kinds.sum(axis=2)
             own[0, :, :, 1 : 1 + n_columns] += (stacked @ z.T).reshape(4, n_cells, -1)
             own[1, :, :, 1 : 1 + n_columns] += (stacked @ (z * z).T).reshape(4, n_cells, -1)
             for cell in np.flatnonzero(flags.any(axis=1)) if products else ():
-                inside = flags[cell] != 0
-                factors = z[crossed].compress(inside, axis=1) + shift[group, :, None]
+                inside = np.flatnonzero(flags[cell])
+                factors = (z if len(crossed) == len(z) else z[crossed]).take(inside, axis=1)
+                factors += shift[group, :, None]
+                counts = kinds[:, cell].take(inside, axis=1)
+                is_plain = bool((counts[BASE] == 1).all())
                 for power, columns in enumerate((factors, factors * factors)):
                     for kind in (BASE, WEIGHT, WEIGHT_SQUARED):
-                        gram = (columns * kinds[kind, cell].compress(inside)) @ columns.T
+                        scaled = columns if is_plain and kind == BASE else columns * counts[kind]
+                        gram = scaled @ columns.T
                         own[power, kind, cell, 1 + n_columns :] += gram[left, right]
         return found
 
-    first, second = cohort.total(sums).reshape(2, 4, -1, cells.n_arms, width)
+    first, second, *absent = cohort.total(sums).reshape(3 if gaps else 2, 4, -1, cells.n_arms, width)
     origins = np.repeat(np.pad(origin, ((0, 0), (0, width - 1 - n_columns))), cells.n_levels, axis=0)[:, None]
     both = covariates.binary[crossed][left] & covariates.binary[crossed][right]
     return Moments(
-        first[..., :1],
+        first[..., :1] - absent[0][..., 1:] if gaps else first[..., :1],
         first[..., 1:],
         second[..., 1:],
         origins,

@@ -10,7 +10,7 @@ from scipy.special import chdtrc, log_ndtr
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
-from counterpoise.diagnostics.covariates import Covariates
+from counterpoise.diagnostics.covariates import Covariates, product_name
 from counterpoise.formula.expression import call, column, parse_expression
 from counterpoise.formula.terms import Term
 from counterpoise.models.fitted import Fitted
@@ -23,12 +23,12 @@ _MOST_TIMES_EXACT = 400
 class Candidate(NamedTuple):
     """A term that might be added. `surprise` is minus the log of its p-value.
 
-    `position` is its place among the covariates' columns followed by their products. A slope that changes
-    over time has `shapes`: the surprise of what is left after nothing, a trend, and a cubic.
+    `name` is its row in a balance table. A slope that changes over time has
+    `shapes`: the surprise of what is left after nothing, a trend, and a cubic.
     """
 
     term: Term
-    position: int
+    name: str
     surprise: float
     shapes: tuple[float, float, float] | None = None
 
@@ -42,7 +42,7 @@ def surprise(statistic: float, df: int) -> float:
     return float(-np.log(p)) if p > 1e-290 else max(float(-log_ndtr(-cube_root)), 668 + (statistic - df) / 10)
 
 
-def _channels(fitted: Fitted, part: Partition) -> tuple[Array, Array]:
+def channels(fitted: Fitted, part: Partition) -> tuple[Array, Array]:
     """Weighted residuals and their variances: one row, or one for each of several arms."""
     base, y, arms = fitted.sampling(part), fitted.observed(part), len(fitted.response.arms)
     if not arms:
@@ -60,28 +60,43 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
     sizes, totals = covariates.totals(cohort)
     centre = (totals.sum(axis=0) / sizes.sum())[crossed, None]
 
+    def centred(block: Array) -> Array:
+        own = block if len(crossed) == len(block) else block[crossed]
+        own -= centre
+        return own
+
     def blocks(part: Partition) -> Iterator[tuple[int, slice, Array]]:
-        return ((group, rows, z[crossed] - centre) for group, rows, z in covariates.blocks(part))
+        for group, rows, z in covariates.blocks(part):
+            yield group, rows, centred(z)
 
     def sums(part: Partition) -> tuple[Array, Array]:
-        residuals, variances = part.remember(blocks, "channels", lambda: _channels(fitted, part))
-        grams = np.zeros((len(residuals), 3, len(crossed), len(crossed)))
-        by_time = np.zeros((len(residuals), covariates.n_groups, 5, len(crossed)))
+        residuals, variances = part.remember(blocks, "channels", lambda: channels(fitted, part))
+        grams = np.zeros((len(residuals), 4, len(crossed), len(crossed)))
+        by_time = np.zeros((len(residuals), covariates.n_groups, 8, len(crossed)))
         for group, rows, z in blocks(part):
             squares = z * z
             for c, (r, v) in enumerate(zip(residuals[:, rows], variances[:, rows], strict=True)):
-                grams[c] += [(z * r) @ z.T, (z * v) @ z.T, (squares * v) @ squares.T]
-                by_time[c, group] += np.broadcast_arrays(r.sum(), z @ r, v.sum(), z @ v, squares @ v)
+                seen, lifted = r * r, squares * np.abs(r)
+                grams[c] += [(z * r) @ z.T, (z * v) @ z.T, (squares * v) @ squares.T, lifted @ lifted.T]
+                each = np.array([r, v, seen])
+                by_time[c, group, :3] += each.sum(axis=1)[:, None]
+                by_time[c, group, 3:6] += each @ z.T
+                by_time[c, group, 6:] += each[1:] @ squares.T
         return grams, by_time
 
     grams, by_time = cohort.total(sums)
-    r1, rz, v1, vz, vzz = np.moveaxis(by_time, 2, 0)
+    r1, v1, s1, rz, vz, sz, vzz, szz = np.moveaxis(by_time, 2, 0)
     # Allowing for the intercept alone overstates each variance, so these statistics err low.
-    score, mean, square = (
-        np.hstack([mains.sum(axis=1), grams[:, i][:, left, right]]) for i, mains in enumerate((rz, vz, vzz))
+    score, mean, square, seen = (
+        np.hstack([mains.sum(axis=1), grams[:, i][:, left, right]])
+        for i, mains in enumerate((rz, vz, vzz, szz))
     )
+    # A score that rests on a few surprising rows is far from normal. Their squared residuals then exceed
+    # the variance that the model expects, so the larger of the two is used, and k rows count for about k.
+    score_share = np.sqrt(square / np.maximum(np.maximum(square, seen), 1e-300))
     total = v1.sum(axis=1)[:, :1]
     variance, score = square - mean**2 / total, score - mean / total * r1.sum(axis=1)[:, :1]
+    score = score * score_share
     rough = np.where(variance > 1e-9 * square, score**2 / np.maximum(variance, 1e-300), 0).max(axis=0)
     best = np.argsort(-rough, kind="stable")[:_SHORTLIST]
     factors = np.array([(j, -1) for j in range(len(crossed))] + list(zip(left, right, strict=True)))[best]
@@ -92,16 +107,16 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
         def against_model(part: Partition) -> Array:
             """Each shortlisted term's, and each column's, weighted products with the model's predictors."""
             variances, found = (
-                part.remember(blocks, "channels", lambda: _channels(fitted, part))[1][0],
+                part.remember(blocks, "channels", lambda: channels(fitted, part))[1][0],
                 np.zeros((len(part.times), len(best) + len(crossed) + 1, 1, space.q)),
             )
             for block in fitted.design.matrix(part).blocks:
-                z = np.vstack(
-                    [covariates.block(part, block.rows)[crossed] - centre, np.ones(block.dense.shape[1])]
-                )
-                found[block.time, :, 0] += block.project(
-                    np.vstack([z[factors[:, 0]] * z[factors[:, 1]], z]), variances[block.rows]
-                )
+                values = np.empty((found.shape[1], block.dense.shape[1]))
+                z = values[len(best) :]
+                z[:-1], z[-1] = centred(covariates.block(part, block.rows)), 1
+                for own, (i, j) in zip(values, factors, strict=False):
+                    np.multiply(z[i], z[j], out=own)
+                found[block.time, :, 0] += block.project(values, variances[block.rows])
             return found
 
         found = cohort.total(against_model)
@@ -115,8 +130,8 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
     def factor(j: int) -> Term:
         return (covariates.factor(covariates.columns[crossed[j]].variable),)
 
-    candidates = []
-    for position, (i, j), statistic in zip(best.tolist(), factors.tolist(), statistics, strict=True):
+    names, candidates = [covariates.columns[j].name for j in crossed], []
+    for (i, j), statistic in zip(factors.tolist(), statistics, strict=True):
         term = (
             factor(i)
             if j < 0
@@ -124,8 +139,8 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
             if i == j
             else factor(i) + factor(j)
         )
-        place = crossed[i] if j < 0 else position - len(crossed) + len(covariates.columns)
-        candidates.append(Candidate(term, int(place), surprise(statistic, 1)))
+        name = names[i] if j < 0 else product_name(names[i], names[j])
+        candidates.append(Candidate(term, name, surprise(statistic, 1)))
     looks = rough.size * len(grams)
     if not covariates.pooled:
         free = {
@@ -140,7 +155,8 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
                 rz[..., j] - means * r1[..., j],
                 np.maximum(vzz[..., j] - means * vz[..., j], 0),
             )
-            information = np.where(information > 1e-9 * vzz[..., j], information, 0)
+            observed = szz[..., j] - 2 * means * sz[..., j] + means**2 * s1[..., j]
+            information = np.where(information > 1e-9 * vzz[..., j], np.maximum(information, observed), 0)
             shared = None
             if overlaps is not None and solution and space.n_times <= _MOST_TIMES_EXACT:
                 own, rows = (
@@ -159,9 +175,7 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
                 key=lambda found: found[1],
             )
             candidates.append(
-                Candidate(
-                    (call("C", column(cohort.time or "")), *factor(j)), int(crossed[j]), overall, shapes
-                )
+                Candidate((call("C", column(cohort.time or "")), *factor(j)), names[j], overall, shapes)
             )
             looks += 2 * len(grams)
     return sorted(candidates, key=lambda candidate: -candidate.surprise), looks

@@ -12,14 +12,15 @@ import polars as pl
 
 from counterpoise.data.partition import Partition
 from counterpoise.diagnostics.covariates import covariates_of
-from counterpoise.diagnostics.imbalance import LARGE
+from counterpoise.diagnostics.imbalance import LARGE, Imbalance
 from counterpoise.diagnostics.measure import Measured, measure
-from counterpoise.diagnostics.misfit import size_of
 from counterpoise.diagnostics.moments import WEIGHT
-from counterpoise.diagnostics.screen import Candidate, screen
+from counterpoise.diagnostics.outliers import find_outliers
+from counterpoise.diagnostics.remedies import terms_for
+from counterpoise.diagnostics.review import candidates_of, size_of
+from counterpoise.diagnostics.screen import Candidate
 from counterpoise.entry import check_number, public
 from counterpoise.errors import DesignError, FitError, OptionError
-from counterpoise.formula.expression import parse_expression, quote
 from counterpoise.formula.learn import is_time_only
 from counterpoise.formula.terms import Term, parse_formula, term_name
 from counterpoise.models.fit import refit
@@ -34,7 +35,6 @@ from counterpoise.weighting.weigh import weigh
 from counterpoise.weighting.weights import scheme_of, weights_from
 
 _FALSE_ALARM = 0.05  # the chance of adding any needless term
-_LACK_OF_FIT = -np.log(0.01)
 _LEAST_ESS_KEPT = 0.1
 
 
@@ -154,9 +154,8 @@ def search(
             except (FitError, DesignError):
                 path.append(_row("passed over: no fit", term_name(terms[-1]), before, fit, measured))
                 continue
-            reason = _objection(
-                fit, larger, measured, after, _largest(size_of(candidate, after).after) < before
-            )
+            helps = _helps(size_of(candidate, measured), size_of(candidate, after))
+            reason = _objection(fit, larger, measured, after, helps)
             path.append(
                 _row(
                     f"passed over: {reason}" if reason else "added",
@@ -216,27 +215,20 @@ def _proposals(
     model: ModelFit, measured: Measured, threshold: float
 ) -> Iterator[tuple[Candidate, list[Term]]]:
     """Each worthwhile candidate, with its terms: any missing lower-order ones, and then its own."""
-    candidates, looks = screen(model.cohort, measured.plain)
-    design, time = model.fitted.design, quote(model.cohort.time or "")
-    present = {atom for term in design.formula.terms if len(term) == 1 for atom in term[0].atoms}
+    candidates, looks = candidates_of(
+        model.cohort, measured.plain, find_outliers(model.cohort, measured.plain)
+    )
+    held = set(map(frozenset, model.fitted.design.formula.terms))
     for candidate in itertools.takewhile(lambda c: c.surprise > np.log(looks / _FALSE_ALARM), candidates):
-        if _largest(size_of(candidate, measured).after) <= threshold:
-            continue
-        term = candidate.term
-        lower: list[Term] = [
-            (factor,) for factor in term if len(term) > 1 and not set(factor.atoms) <= present
-        ]
-        if candidate.shapes:
-            _, beyond_trend, beyond_cubic = candidate.shapes
-            if model.fitted.method != "smooth" and model.cohort.times.is_numeric:
-                if beyond_trend < _LACK_OF_FIT and design.active.sum() > 2:
-                    term = (parse_expression(time), *term[1:])
-                elif beyond_cubic < _LACK_OF_FIT and design.active.sum() > 5:
-                    term = (parse_expression(f"bs({time}, df=3)"), *term[1:])
-            own_intercepts = not design.predictors[0] and model.fitted.problem.space.shapes[0].is_free
-            lower = [*([] if own_intercepts else [term[:1]]), *(t for t in lower if t != candidate.term[:1])]
-        if frozenset(term) not in map(frozenset, design.formula.terms):
-            yield candidate, [*lower, term]
+        terms = terms_for(model, candidate)
+        if _largest(size_of(candidate, measured).after) > threshold and frozenset(terms[-1]) not in held:
+            yield candidate, terms
+
+
+def _helps(before: Imbalance, after: Imbalance) -> bool:
+    """Whether a term's imbalance fell. Each time counts by its size, so that a thin one does not decide."""
+    rows = np.nan_to_num(before.rows)
+    return bool((rows * after.size**2).sum() < (rows * before.size**2).sum())
 
 
 def _objection(
