@@ -59,7 +59,7 @@ def test_a_gap_is_refused_or_ends_follow_up(visits):
 def test_late_entry_and_leaving_are_findings(visits):
     ragged = visits.filter(pl.col("t") >= (pl.col("id") < 100), pl.col("t") < 4 - (pl.col("id") > 1300))
     messages = " ".join(cp.diagnose(cp.weigh(cp.fit(RIGHT, ragged, **PANEL))).table["message"])
-    assert "100 people enter" in messages
+    assert "100 people start follow-up later" in messages
     assert "199 people leave" in messages
 
 

@@ -80,8 +80,16 @@ def test_a_learner_is_cross_fitted_by_person(visits):
     result = cp.msm("y ~ C(t) + cum(a)", cp.weigh(model))
     assert result.variance == "robust"
     assert "learner" in repr(result)
-    with pytest.raises(cp.DesignError, match="probability of 0"):
-        cp.weigh(cp.fit("a ~ x", people(), method=DecisionTreeClassifier()))
+
+
+@pytest.mark.parametrize("learner", [DecisionTreeClassifier(), DecisionTreeClassifier(min_samples_leaf=5)])
+def test_overconfident_scores_are_calibrated(learner):
+    table = people(3000)
+    model = cp.fit("a ~ x + z", table, method=learner)
+    score, treated = model.predict(), table["a"].to_numpy()
+    high = score > np.median(score)
+    close([score[high].mean(), score[~high].mean()], [treated[high].mean(), treated[~high].mean()], 0, 0.04)
+    assert cp.weigh(model).values.max() < 5
 
 
 @pytest.mark.parametrize("missing", ["indicator", "drop"])

@@ -90,7 +90,7 @@ class Balance(Result):
         return self.plot_love(ax) if self._cells.covariates.pooled or self._thin else self.plot_heatmap(ax)
 
     def plot_love(self, ax: Any = None) -> Any:
-        """Draw each term's imbalance before and after weighting: its worst, or over all times if they are thin."""
+        """Draw each term's worst imbalance before and after weighting, or its pooled one if times are thin."""
         shown = self.summary()
         is_summary = (self._pooled if self._thin else self._rows).height > shown.height
         return balance_plots.love(shown, self._measure, self._threshold, is_summary, self._thin, ax)
@@ -219,7 +219,7 @@ def balance(
         review = replace(review, screened=chosen if is_default else default_terms(scheme.protocol, source))
 
     notes: list[str] = [
-        f"large marks an imbalance above {threshold:g}, and flagged marks one that is also beyond sampling noise."
+        f"large marks an imbalance above {threshold:g}; flagged marks one that is also beyond sampling noise."
     ]
     details = arm_columns(scheme, found, center, notes) if response.arms else {}
     table = _tabulate(found, review.by_time, details, threshold, pooled=False)

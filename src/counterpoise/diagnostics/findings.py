@@ -179,8 +179,8 @@ def _missing(scheme: Scheme, model: ModelFit) -> Iterator[Finding]:
             "warning",
             "missing",
             f'missing="indicator" filled in {listing(code(atom.text) for atom in filled)}. Rows without a '
-            "value stay confounded by it, so the estimate can be biased even if values are missing completely "
-            "at random, and no balance table can show that. Impute the values several times, or compare "
+            "value stay confounded by it, so the estimate can be biased even if values are missing at "
+            "random, and no balance table can show that. Impute the values several times, or compare "
             "with an analysis of the complete rows.",
         )
     weighed_for = any(source.response.op == "dropout" for source in scheme.protocol.sources)

@@ -50,7 +50,7 @@ def misfit(scheme: Scheme, source: Source) -> Iterator[Finding]:
     found = [*(_outlying(scheme, review, each) for each in review.outliers), *_balance(scheme, review)]
     wants_terms = bool(review.needed)
     if own.columns and not (review.called_for or distorted or any(f.severity == "problem" for f in found)):
-        miscalibrated = list(_calibration(scheme, source, own, review.measured.thin))
+        miscalibrated = list(_calibration(scheme, review, own))
         found, wants_terms = [*found, *miscalibrated], bool(miscalibrated)
     yield from found
     if own.columns and model.family == "gaussian" and source.by_score and not distorted:
@@ -90,7 +90,8 @@ def _balance(scheme: Scheme, review: Review) -> Iterator[Finding]:
 
     yield from (finding for j, finding in explained.items() if measured.requested[j])
     if covariates:
-        first = f"First {advice[0]}, and check again." if advice else _general_advice(scheme, source)
+        advice = advice or [advice_for(model, c, measured.thin) for c in review.suggested]
+        first = f"First {advice[0]}. Then check again." if advice else _general_advice(scheme, source)
         yield _unexplained(scheme, review, covariates, first)
     yield from (finding for j, finding in explained.items() if not measured.requested[j])
     # Products follow their covariates, so they are news only when nothing else is.
@@ -141,20 +142,22 @@ def _within_noise(
         remedy = (
             "Check again after the other changes." if advice or flagged else _general_advice(scheme, source)
         )
+        sizes = listing((f"{code(measured.names[j])} ({overall[j]:.2f})" for j in large), 6)
         yield Finding(
             "warning",
             "balance",
             f"Imbalance{when} is above {LARGE} for {len(large)} of {count(n_terms, 'term')}: "
-            f"{listing((f'{code(measured.names[j])} ({overall[j]:.2f})' for j in large), 6)}. Chance could "
-            f"explain that, but it can still move the estimate. {remedy}{_see(scheme, review, large[0], False)}",
+            f"{sizes}. Chance could explain that, but it can still move the estimate. {remedy}"
+            + _see(scheme, review, large[0], False),
         )
     elif not measured.thin and (large := [j for j in rest if at_times[j] > LARGE]):
+        names = listing((code(measured.names[j]) for j in large), 4)
         yield Finding(
             "note",
             "balance",
-            f"Imbalance passes {LARGE} at some times for {listing((code(measured.names[j]) for j in large), 4)} "
-            f"(up to {at_times[large].max():.2f}), but not over all times, and no further than sampling noise "
-            f"would take it.{_see(scheme, review, large[0], True)}",
+            f"Imbalance passes {LARGE} at some times for {names} (up to {at_times[large].max():.2f}), but "
+            "not over all times, and no further than sampling noise would take it."
+            + _see(scheme, review, large[0], True),
         )
 
 
@@ -172,7 +175,7 @@ def _general_advice(scheme: Scheme, source: Source) -> str:
     if source.method == "given":
         return "Make the weights again with these terms, or with cp.weigh."
     if source.stage != TREATMENT:
-        return "If these predict the outcome, try splines of them in this model."
+        return "Try splines or interactions in this model (cp.search)."
     if source.by_score and scheme.protocol.one_decision and model.fitted.response.arms:
         return f"To balance the model's terms exactly, {setting('weigh', method='entropy')}."
     return "Try splines of them, or study a population with more overlap."
@@ -227,10 +230,8 @@ def _see(scheme: Scheme, review: Review, term: int, by_time: bool | None = None)
 def _outlying(scheme: Scheme, review: Review, outliers: Outliers) -> Finding:
     """Outliers are a problem only if they leave the other rows imbalanced."""
     source, name, one = review.source, code(outliers.node.text), len(outliers.values) == 1
-    seen = (
-        f"{name} has {'an outlier' if one else 'two outliers'} ({listing(f'{v:.4g}' for v in outliers.values)}), "
-        "far from its other values."
-    )
+    values = listing(f"{value:.4g}" for value in outliers.values)
+    seen = f"{name} has {'an outlier' if one else 'two outliers'} ({values}), far from its other values."
     advice = f"Check {'that value' if one else 'those values'}, and correct, cap or transform {name}."
     if not outliers.distorts:
         return Finding("warning", "outliers", f"{seen} {advice}")
@@ -247,11 +248,13 @@ def _outlying(scheme: Scheme, review: Review, outliers: Outliers) -> Finding:
     return Finding(
         "problem",
         "outliers",
-        f"{seen}, which leaves the other rows imbalanced ({rest.pooled.size[0].max():.2f}). {advice} See {table}.",
+        f"{seen}, which leaves the other rows imbalanced ({rest.pooled.size[0].max():.2f}). "
+        f"{advice} See {table}.",
     )
 
 
-def _calibration(scheme: Scheme, source: Source, covariates: Covariates, thin: bool) -> Iterator[Finding]:
+def _calibration(scheme: Scheme, review: Review, covariates: Covariates) -> Iterator[Finding]:
+    source, thin = review.source, review.measured.thin
     fitted, times = source.fitted, scheme.cohort.times
     strata = stratify(scheme.cohort, covariates, 5, True)
     sums = strata.sums
@@ -264,9 +267,14 @@ def _calibration(scheme: Scheme, source: Source, covariates: Covariates, thin: b
         return
     worst = np.unravel_index(np.argmax(np.where(found["flagged"], np.abs(found["z"]), 0)), found["z"].shape)
     _, group, stratum = map(int, worst)
+    severity = "problem" if source.by_score else "warning"
     if stratum < len(strata.terms):
         who = f"Where `{strata.terms[stratum]}` is {strata.levels[stratum]}"
         advice = "try a spline, a category of its own, or an interaction"
+        if review.suggested:
+            advice = advice_for(source.model, review.suggested[0], thin)
+        elif strata.terms[stratum] in {outliers.node.text for outliers in review.outliers}:
+            severity, advice = "warning", "deal with its outliers first, and then try a spline"
     else:
         who, advice = "Over all rows", f"add `C({quote(times.name or '')})`"
         if thin:
@@ -276,7 +284,7 @@ def _calibration(scheme: Scheme, source: Source, covariates: Covariates, thin: b
     over_times = not covariates.pooled and group == len(times)
     when = "" if covariates.pooled or over_times else f" at {times.describe([group])}"
     yield Finding(
-        "problem" if source.by_score else "warning",
+        severity,
         "calibration",
         f"{who}{when} ({count(found['n'][worst], 'row')}), the model expects {found['fitted'][worst]:.3g} "
         f"and {found['observed'][worst]:.3g} is observed: {advice}. "

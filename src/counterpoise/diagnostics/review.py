@@ -18,6 +18,7 @@ from counterpoise.diagnostics.screen import Candidate, screen
 from counterpoise.protocol.protocol import Source
 from counterpoise.result import Array
 
+SEARCH_ALARM = 0.05  # the chance that a search adds any needless term
 _MOST_TERMS = 6
 _MOST_PRODUCTS = 2e6
 _JOINT_ALARM_IF_FITTED = 0.05
@@ -58,16 +59,30 @@ class Review:
         return find_outliers(self.source.model.cohort, self.screened) if self.screened else []
 
     @cached_property
-    def called_for(self) -> list[Candidate]:
-        """The table's terms that the model lacks and the data call for, beyond chance."""
+    def _screen(self) -> tuple[list[Candidate], int]:
         if self.screened is None or not can_cross(self.screened):
-            return []
-        candidates, looks = candidates_of(self.source.model.cohort, self.screened, self.outliers)
+            return [], 1
+        return candidates_of(self.source.model.cohort, self.screened, self.outliers)
+
+    def _beyond(self, alarm: float) -> list[Candidate]:
+        candidates, looks = self._screen
         if not candidates:
             return []
         # One missing term makes its relatives look needed too, though far less so.
-        least = max(np.log(looks / FALSE_ALARM), candidates[0].surprise / 10)
+        least = max(np.log(looks / alarm), candidates[0].surprise / 10)
         return [c for c in candidates[:_MOST_TERMS] if c.surprise > least and c.name in self.measured.names]
+
+    @cached_property
+    def called_for(self) -> list[Candidate]:
+        """The table's terms that the model lacks and the data call for, beyond chance."""
+        return self._beyond(FALSE_ALARM)
+
+    @cached_property
+    def suggested(self) -> list[Candidate]:
+        """The terms that `search` would try. They raise no finding, but may be the remedy for one."""
+        return [
+            c for c in self._beyond(SEARCH_ALARM) if size_of(c, self.measured).size.max() > self.large / 2
+        ]
 
     @cached_property
     def needed(self) -> list[Candidate]:

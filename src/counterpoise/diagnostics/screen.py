@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
     shapes: tuple[float, float, float] | None = None
 
 
-def surprise(statistic: float, df: int) -> float:
+def surprise(statistic: float, df: float) -> float:
     """Minus the log of a chi-squared p-value, without underflow."""
     if df < 1 or not statistic > 0:
         return 0.0
@@ -141,7 +141,9 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
         )
         name = names[i] if j < 0 else product_name(names[i], names[j])
         candidates.append(Candidate(term, name, surprise(statistic, 1)))
-    looks = rough.size * len(grams)
+    # A fit leaves no score for a variable that it holds, so that is no look.
+    held = sum(factor(j) in fitted.design.formula.terms for j in range(len(crossed))) if solution else 0
+    looks = max(rough.size - held * len(grams), 1) * len(grams)
     if not covariates.pooled:
         free = {
             p[0][0]
@@ -156,7 +158,7 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
                 np.maximum(vzz[..., j] - means * vz[..., j], 0),
             )
             observed = szz[..., j] - 2 * means * sz[..., j] + means**2 * s1[..., j]
-            information = np.where(information > 1e-9 * vzz[..., j], np.maximum(information, observed), 0)
+            information = np.where(information > 1e-9 * vzz[..., j], information, 0)
             shared = None
             if overlaps is not None and solution and space.n_times <= _MOST_TIMES_EXACT:
                 own, rows = (
@@ -169,8 +171,8 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
                 shared = solution.inverse.whiten(rows) / np.sqrt(fitted.dispersion)
             shapes, overall = max(
                 (
-                    _time_shapes(u, v, shared, cohort.times.numbers)
-                    for u, v in zip(slopes, information, strict=True)
+                    _time_shapes(*own, shared, cohort.times.numbers)
+                    for own in zip(slopes, information, observed, strict=True)
                 ),
                 key=lambda found: found[1],
             )
@@ -182,26 +184,37 @@ def screen(cohort: Cohort, covariates: Covariates) -> tuple[list[Candidate], int
 
 
 def _time_shapes(
-    score: Array, information: Array, shared: Array | None, times: Array
+    score: Array, information: Array, observed: Array, shared: Array | None, times: Array
 ) -> tuple[tuple[float, float, float], float]:
-    """The surprise in a slope's changes: overall, beyond a trend and beyond a cubic; and at its best."""
+    """The surprise in a slope's changes: overall, beyond a trend and beyond a cubic; and at its best.
+
+    `information` is the variance of each time's score under the model, and `observed` is its sum of squares.
+    """
     used = information > 0
     if used.sum() < 2:
         return (0, 0, 0), 0
-    root = np.sqrt(information[used])
-    score, covariance = score[used] / root, np.eye(used.sum())
-    if shared is not None:
-        covariance = covariance - (shared[used] / root[:, None]) @ (shared[used] / root[:, None]).T
+    score, information, observed = score[used], information[used], observed[used]
     spread = (times[used] - times[used].mean()) / times[used].std()
 
-    def test(basis: Array) -> tuple[float, int]:
+    def test(variances: Array, degree: int | None) -> Array:
+        """The statistic, and its degrees of freedom, for a polynomial over time or else for free slopes."""
+        root, covariance = np.sqrt(variances), np.eye(len(score))
+        if shared is not None:
+            covariance -= (shared[used] / root[:, None]) @ (shared[used] / root[:, None]).T
+        basis = np.eye(len(score))
+        if degree is not None:
+            basis = np.linalg.qr(root[:, None] * np.vander(spread, degree + 1))[0]
         values, vectors = np.linalg.eigh(basis.T @ covariance @ basis)
         kept = values > 1e-7
-        return float(((vectors[:, kept].T @ basis.T @ score) ** 2 / values[kept]).sum()), int(kept.sum())
+        return np.array(
+            [((vectors[:, kept].T @ basis.T @ (score / root)) ** 2 / values[kept]).sum(), kept.sum()]
+        )
 
-    level, trend, cubic = (
-        test(np.linalg.qr(root[:, None] * np.vander(spread, degree + 1))[0]) for degree in (0, 1, 3)
-    )
-    free = test(np.eye(len(score)))
-    after = [surprise(free[0] - smaller[0], free[1] - smaller[1]) for smaller in (level, trend, cubic)]
-    return (after[0], after[1], after[2]), max(after[0], surprise(trend[0] - level[0], trend[1] - level[1]))
+    # Free slopes rest on each time alone, so each takes its larger variance. A trend rests on them all.
+    cautious = np.maximum(information, observed)
+    free = test(cautious, None)
+    after = [surprise(*(free - test(cautious, degree))) for degree in (0, 1, 3)]
+    statistic, df = test(information, 1) - test(information, 0)
+    contrast = (spread - np.average(spread, weights=information)) ** 2
+    excess = max(contrast @ observed / (contrast @ information), 1)
+    return (after[0], after[1], after[2]), max(after[0], surprise(statistic / excess, df))

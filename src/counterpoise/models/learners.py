@@ -135,7 +135,7 @@ def cross_fit(cohort: Cohort, problem: Problem, classifier: Any) -> Learners:
 def _calibrate(
     classifiers: list[Any], features: Array, y: Array, weights: Array, folds: Array
 ) -> tuple[Scaling, ...]:
-    """A scaling for each fold, from the held-out scores of the others. Overconfident scores make wild weights."""
+    """A scaling for each fold, from the held-out scores of the others."""
     shares = np.empty((len(y), len(classifiers[0].classes_)))
     for fold in np.unique(folds):
         shares[folds == fold] = classifiers[fold].predict_proba(features[folds == fold])

@@ -17,7 +17,7 @@ from counterpoise.diagnostics.measure import Measured, measure
 from counterpoise.diagnostics.moments import WEIGHT
 from counterpoise.diagnostics.outliers import find_outliers
 from counterpoise.diagnostics.remedies import terms_for
-from counterpoise.diagnostics.review import candidates_of, size_of
+from counterpoise.diagnostics.review import SEARCH_ALARM, candidates_of, size_of
 from counterpoise.diagnostics.screen import Candidate
 from counterpoise.entry import check_number, public
 from counterpoise.errors import DesignError, FitError, OptionError
@@ -34,7 +34,6 @@ from counterpoise.weighting.recipes import Fixed
 from counterpoise.weighting.weigh import weigh
 from counterpoise.weighting.weights import scheme_of, weights_from
 
-_FALSE_ALARM = 0.05  # the chance of adding any needless term
 _LEAST_ESS_KEPT = 0.1
 
 
@@ -219,7 +218,7 @@ def _proposals(
         model.cohort, measured.plain, find_outliers(model.cohort, measured.plain)
     )
     held = set(map(frozenset, model.fitted.design.formula.terms))
-    for candidate in itertools.takewhile(lambda c: c.surprise > np.log(looks / _FALSE_ALARM), candidates):
+    for candidate in itertools.takewhile(lambda c: c.surprise > np.log(looks / SEARCH_ALARM), candidates):
         terms = terms_for(model, candidate)
         if _largest(size_of(candidate, measured).after) > threshold and frozenset(terms[-1]) not in held:
             yield candidate, terms
