@@ -91,7 +91,7 @@ def rare_treatment_att(random):
 
 def three_arms_and_small_sites(random):
     x, site = random.standard_t(5, 900), random.choice(8, 900, p=softmax(-0.4 * np.arange(8)))
-    shares = softmax(np.outer([0, 0.4, -0.4], x + 0.1 * site) + [[0], [0], [-0.7]], axis=0)
+    shares = softmax(np.outer([0, 0.4, -0.4], x + 0.1 * site) + np.array([[0], [0], [-0.7]]), axis=0)
     table = pl.DataFrame(
         {"x": x, "site": site, "a": (random.random(900) > shares.cumsum(axis=0)).sum(axis=0)}
     )

@@ -90,7 +90,7 @@ class Balance(Result):
         return self.plot_love(ax) if self._cells.covariates.pooled or self._thin else self.plot_heatmap(ax)
 
     def plot_love(self, ax: Any = None) -> Any:
-        """Draw each term's worst imbalance before and after weighting, or its pooled one if times are thin."""
+        """Draw each term's imbalance before and after weighting: its worst, or pooled if times are thin."""
         shown = self.summary()
         is_summary = (self._pooled if self._thin else self._rows).height > shown.height
         return balance_plots.love(shown, self._measure, self._threshold, is_summary, self._thin, ax)

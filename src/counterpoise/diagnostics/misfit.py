@@ -48,8 +48,8 @@ def misfit(scheme: Scheme, source: Source) -> Iterator[Finding]:
     own = covariates if covariates.variables == model.variables else covariates_of(model, scheme.cohort)
     distorted = any(outliers.distorts for outliers in review.outliers)
     found = [*(_outlying(scheme, review, each) for each in review.outliers), *_balance(scheme, review)]
-    wants_terms = bool(review.needed)
-    if own.columns and not (review.called_for or distorted or any(f.severity == "problem" for f in found)):
+    wants_terms = any(f.severity == "problem" and f.check == "balance" for f in found)
+    if own.columns and not (review.called_for or distorted or wants_terms):
         miscalibrated = list(_calibration(scheme, review, own))
         found, wants_terms = [*found, *miscalibrated], bool(miscalibrated)
     yield from found
@@ -139,9 +139,12 @@ def _within_noise(
     if large := sorted((j for j in rest if overall[j] > LARGE), key=lambda j: -overall[j]):
         n_terms = np.isfinite(measured.pooled.after[..., measured.requested]).any(axis=(0, 1)).sum()
         when = "" if measured.plain.pooled else " over all times"
-        remedy = (
-            "Check again after the other changes." if advice or flagged else _general_advice(scheme, source)
-        )
+        if advice or flagged:
+            remedy = "Check again after the other changes."
+        elif _borrowed(scheme, review, large[0]):
+            remedy = f"Consider adding {code(measured.names[large[0]])} to this model."
+        else:
+            remedy = _general_advice(scheme, source, by_chance=True)
         sizes = listing((f"{code(measured.names[j])} ({overall[j]:.2f})" for j in large), 6)
         yield Finding(
             "warning",
@@ -161,7 +164,7 @@ def _within_noise(
         )
 
 
-def _general_advice(scheme: Scheme, source: Source) -> str:
+def _general_advice(scheme: Scheme, source: Source, by_chance: bool = False) -> str:
     """What to try when the data call for no particular term."""
     model = source.model
     if scheme.truncations:
@@ -174,11 +177,12 @@ def _general_advice(scheme: Scheme, source: Source) -> str:
         return "Use more subclasses, or weigh instead."
     if source.method == "given":
         return "Make the weights again with these terms, or with cp.weigh."
-    if source.stage != TREATMENT:
-        return "Try splines or interactions in this model (cp.search)."
-    if source.by_score and scheme.protocol.one_decision and model.fitted.response.arms:
+    is_one_choice = source.stage == TREATMENT and scheme.protocol.one_decision and model.fitted.response.arms
+    if source.by_score and is_one_choice and scheme.protocol.estimand in ("ATE", "ATT", "ATC"):
         return f"To balance the model's terms exactly, {setting('weigh', method='entropy')}."
-    return "Try splines of them, or study a population with more overlap."
+    if by_chance:
+        return "If a baseline covariate among them predicts the outcome, add it to the outcome model."
+    return "Try splines of the continuous covariates, or study a population with more overlap."
 
 
 def _borrowed(scheme: Scheme, review: Review, term: int) -> str:
@@ -220,11 +224,13 @@ def _table(scheme: Scheme, source: Source, *options: str) -> str:
 def _see(scheme: Scheme, review: Review, term: int, by_time: bool | None = None) -> str:
     """How to get the row that shows a term."""
     measured = review.measured
-    table = _table(scheme, review.source, *([] if measured.requested[term] else ["interactions=True"]))
-    if measured.plain.pooled:
-        return f" See {table}."
     by_time = _shows_by_time(review, term) if by_time is None else by_time
-    return f" See {table}.{'table' if by_time else 'pooled'}."
+    part = "" if measured.plain.pooled else ".table" if by_time else ".pooled"
+    if measured.requested[term]:
+        return f" See {_table(scheme, review.source)}{part}."
+    if review.source is not scheme.protocol.main:
+        return f" See {_table(scheme, review.source, 'interactions=True')}{part}."
+    return f" To see its row{f' in {part}' if part else ''}, {setting('balance', interactions=True)}."
 
 
 def _outlying(scheme: Scheme, review: Review, outliers: Outliers) -> Finding:

@@ -101,7 +101,7 @@ class Review:
             if node not in covariates.uncrossed and np.isfinite(pooled.after[..., j]).all()
         ]
         own = pooled.of(columns)
-        large = (own.size > self.large).any(axis=(0, 1))
+        large = own.size.max(axis=(0, 1), initial=0) > self.large
         # Weights that were fitted to these covariates leave far less than the noise of a trial.
         model = self.source.model
         is_fitted = model.fitted.solution and self.source.method != "given"
