@@ -122,6 +122,27 @@ def rare_loss_over_time(random):
     return cp.weigh(model) * cp.weigh_censoring(cp.fit("lost ~ l + a", model))
 
 
+def initiation_and_dropout(random):
+    l, age = wandering(random, 800, 12), random.lognormal(0, 0.5, (800, 1))
+    a = np.maximum.accumulate(draw(random, -3 + 0.5 * l + 0.2 * age), axis=1)
+    leaves = draw(random, -3 + 0.3 * l - 0.5 * a)
+    model = cp.fit(
+        "a ~ t + l + age",
+        long_table(leaves.cumsum(axis=1) == leaves, l=l, age=age, a=a),
+        **PANEL,
+        absorbing=True,
+    )
+    return cp.weigh(model) * cp.weigh_censoring(cp.fit("dropout() ~ l + a", model))
+
+
+def dose_and_loss(random):
+    x, z = random.normal(size=1000), random.integers(0, 2, 1000)
+    a = 0.3 * x + 0.3 * z + random.normal(size=1000)
+    table = pl.DataFrame({"x": x, "z": z, "a": a, "lost": draw(random, -2 + 0.3 * x + 0.3 * a)})
+    treatment, loss = cp.fit("a ~ x + z", table, family="gaussian"), cp.fit("lost ~ x + a", table)
+    return cp.weigh(treatment) * cp.weigh_censoring(loss)
+
+
 def correlated_covariates_matched(random):
     x = random.normal(size=1000) + 0.6 * random.normal(size=(12, 1000))
     return cp.match(fit_all(x, draw(random, 0.04 * x.sum(axis=0) - 1.5)))
@@ -148,6 +169,8 @@ DESIGNS = {
         "Rare initiation over 30 times": rare_initiation,
         "Two wild values, 1,000 people": two_wild_values,
         "80 people, 5 covariates": few_people,
+        "Treatment and loss": with_loss,
+        "Rare loss over 8 times": rare_loss_over_time,
     },
     "held_out": {
         "Log-normal covariates": skewed_covariates,
@@ -156,8 +179,8 @@ DESIGNS = {
         "2% treated, ATT": rare_treatment_att,
         "Three arms, small sites": three_arms_and_small_sites,
         "A normal dose, rare indicators": dose,
-        "Treatment and loss": with_loss,
-        "Rare loss over 8 times": rare_loss_over_time,
+        "A dose and loss": dose_and_loss,
+        "Initiation and dropout over 12 times": initiation_and_dropout,
         "Matching on 12 correlated covariates": correlated_covariates_matched,
         "Skewed counts, sampling weights": counts_and_sampling_weights,
     },

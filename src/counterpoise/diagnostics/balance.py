@@ -212,7 +212,7 @@ def balance(
     )
 
     # Missing terms are sought as `diagnose` seeks them, but only if that could change a flag.
-    review = Review(source, found, None, threshold)
+    review = Review(source, found, None, len(scheme.protocol.sources), threshold)
     undecided = (found.imbalance.size > threshold).any() or (found.pooled.size > threshold).any()
     if undecided and subgroup is None and weighting == "decision":
         is_default = covariates is None and not history

@@ -49,7 +49,7 @@ class Imbalance(NamedTuple):
         found[found] = 2 * stdtr(self.rows[found] - 1, -z[found]) < chance
         return np.asarray(found)
 
-    def flagged(self, requested: Array, large: float = LARGE) -> Array:
+    def flagged(self, requested: Array, large: float = LARGE, alarm: float = FALSE_ALARM) -> Array:
         """What is large, and also beyond what this many looks would give by chance.
 
         A term that was asked for is not held to a higher bar because unrequested products are shown too.
@@ -57,7 +57,7 @@ class Imbalance(NamedTuple):
         looks = np.isfinite(self.after).sum(axis=(0, 1))
         found = np.zeros(self.after.shape, dtype=bool)
         for family, n in ((requested, looks[requested].sum()), (~requested, looks.sum())):
-            found[..., family] = self.of(family).beyond(FALSE_ALARM / max(n, 1), large)
+            found[..., family] = self.of(family).beyond(alarm / max(n, 1), large)
         return found
 
 

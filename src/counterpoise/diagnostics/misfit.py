@@ -44,7 +44,8 @@ def misfit(scheme: Scheme, source: Source) -> Iterator[Finding]:
         yield Finding(
             "note", "balance", "There are too many covariates and times to check their products too."
         )
-    review = Review(source, measure(scheme, source, covariates, products), covariates)
+    measured = measure(scheme, source, covariates, products)
+    review = Review(source, measured, covariates, len(scheme.protocol.sources))
     own = covariates if covariates.variables == model.variables else covariates_of(model, scheme.cohort)
     distorted = any(outliers.distorts for outliers in review.outliers)
     found = [*(_outlying(scheme, review, each) for each in review.outliers), *_balance(scheme, review)]
@@ -56,7 +57,7 @@ def misfit(scheme: Scheme, source: Source) -> Iterator[Finding]:
     if own.columns and model.family == "gaussian" and source.by_score and not distorted:
         yield from not_normal(model, bool(review.needed))
         yield from uneven_spread(scheme, own)
-    yield from _unstable(model, review.measured, wants_terms)
+    yield from _unstable(model, measured, wants_terms)
     yield from _few_rows(model, wants_terms)
 
 
@@ -96,7 +97,9 @@ def _balance(scheme: Scheme, review: Review) -> Iterator[Finding]:
     yield from (finding for j, finding in explained.items() if not measured.requested[j])
     # Products follow their covariates, so they are news only when nothing else is.
     if products and not (covariates or explained or distorted):
-        yield _unexplained(scheme, review, products, _general_advice(scheme, source))
+        yield _unexplained(
+            scheme, review, products, f"Add the term to the model. {_general_advice(scheme, source)}"
+        )
     for j in (j for j in ranked if measured.variables_of(j) <= later):
         yield Finding(
             "warning",

@@ -52,7 +52,13 @@ class Review:
     source: Source
     measured: Measured
     screened: Covariates | None
+    n_models: int
     large: float = LARGE
+
+    @property
+    def alarm(self) -> float:
+        """The chance of a false flag, which the models behind the weights share."""
+        return FALSE_ALARM / self.n_models
 
     @cached_property
     def outliers(self) -> list[Outliers]:
@@ -75,7 +81,7 @@ class Review:
     @cached_property
     def called_for(self) -> list[Candidate]:
         """The table's terms that the model lacks and the data call for, beyond chance."""
-        return self._beyond(FALSE_ALARM)
+        return self._beyond(self.alarm)
 
     @cached_property
     def suggested(self) -> list[Candidate]:
@@ -106,7 +112,8 @@ class Review:
         model = self.source.model
         is_fitted = model.fitted.solution and self.source.method != "given"
         is_own = set(covariates.nodes) <= {variable.node for variable in model.variables}
-        alarm = (_JOINT_ALARM_IF_FITTED if is_fitted and is_own else FALSE_ALARM) / own.after.shape[1]
+        alarm = (_JOINT_ALARM_IF_FITTED if is_fitted and is_own else FALSE_ALARM) / self.n_models
+        alarm /= own.after.shape[1]
         rows = np.maximum(np.nan_to_num(own.rows), 1)
         # Each square counts for less where its arm is small, as Student's t has it.
         statistic = (np.maximum(rows - 1.5, 0) * np.log1p(own.z**2 / rows)).sum(axis=-1).max()
@@ -121,7 +128,7 @@ class Review:
     def pooled(self) -> Array:
         """Which rows are flagged over all times together."""
         measured = self.measured
-        flags = measured.pooled.flagged(measured.requested, self.large)
+        flags = measured.pooled.flagged(measured.requested, self.large, self.alarm)
         for j in [*self.together, *(measured.names.index(c.name) for c in self.needed if not c.shapes)]:
             flags[..., j] |= measured.pooled.size[..., j] > self.large
         return flags
@@ -132,7 +139,7 @@ class Review:
         measured = self.measured
         if measured.plain.pooled:
             return self.pooled
-        flags = measured.imbalance.flagged(measured.requested, self.large)
+        flags = measured.imbalance.flagged(measured.requested, self.large, self.alarm)
         known = {measured.names.index(c.name) for c in self.needed if c.shapes}
         if measured.cells.n_levels == 1:
             known |= set(np.flatnonzero(self.pooled.any(axis=(0, 1))).tolist())
