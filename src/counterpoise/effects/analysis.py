@@ -12,8 +12,8 @@ import polars as pl
 
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
+from counterpoise.diagnostics.finding import Finding
 from counterpoise.diagnostics.findings import Findings
-from counterpoise.diagnostics.misfit import Finding
 from counterpoise.effects.trust import doubt_heavy_weights
 from counterpoise.effects.verdict import Judged, diagnose_for, verdict
 from counterpoise.engine.problem import RowValues

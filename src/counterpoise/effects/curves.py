@@ -75,7 +75,7 @@ class RiskCurves(Estimated):
 
     @property
     def subgroup_test(self) -> Test:
-        """With ``by=``, the test that the risk difference at the time of `.at()` is the same in every subgroup."""
+        """With ``by=``, the test that the risk difference in `.at()` is the same in every subgroup."""
         pairs = self._pairs[self._main_time :: len(self._times)]
         return subgroup_test(self._panels, self._risks.compared(pairs, "difference"), "risk difference")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import polars as pl
 
+from counterpoise.diagnostics.finding import Finding
 from counterpoise.diagnostics.findings import Findings, diagnose, ranked
-from counterpoise.diagnostics.misfit import Finding
 from counterpoise.errors import CounterpoiseError, count
 from counterpoise.notes import cautions_in
 from counterpoise.protocol.outcomes import Outcome

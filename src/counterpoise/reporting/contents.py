@@ -12,8 +12,8 @@ import polars as pl
 
 from counterpoise.diagnostics.balance import Balance, balance
 from counterpoise.diagnostics.calibration import Calibration, calibration
+from counterpoise.diagnostics.finding import Finding
 from counterpoise.diagnostics.findings import Findings, diagnose
-from counterpoise.diagnostics.misfit import Finding
 from counterpoise.diagnostics.overlap import overlap
 from counterpoise.diagnostics.positivity import positivity
 from counterpoise.effects.analysis import Estimated, analysis_of
