@@ -234,13 +234,13 @@ def init(data: Path, /, *, out: Path = Path("study.toml"), reading: Reading = _A
 
 
 @app.command
-def example(name: Literal["nhefs", "wagepan"] = "nhefs", /, *, out: Path = Path()) -> None:
+def example(name: Literal["nhefs", "wagepan", "trials"] = "nhefs", /, *, out: Path = Path()) -> None:
     """Write an example's study file and data.
 
     Parameters
     ----------
     name
-        nhefs (one decision, the default) or wagepan (repeated decisions).
+        nhefs (one decision, the default), wagepan (repeated decisions) or trials (simulated target trials).
     out
         The folder to write to. By default, this one.
     """

@@ -21,6 +21,8 @@ def simulate(
     effect: float | None = None,
     outcome: str = "continuous",
     censoring: bool = False,
+    competing: bool = False,
+    absorbing: bool = False,
     slopes: tuple[float, float] = (0.8, -0.4),
     noise: int = 0,
     seed: int = 0,
@@ -46,6 +48,12 @@ def simulate(
         An event ends a person's rows.
     censoring : bool
         Whether people are lost, before the outcome of the row on which `lost` is 1.
+    competing : bool
+        With an event: whether death competes with it. Among those without the event, the log odds of `died`
+        are ``-3 + 0.4 * a``.
+    absorbing : bool
+        Whether treatment never stops. The right model is then ``a ~ C(t) * l + age * sex``, with
+        ``absorbing=True``.
     slopes : pair of float
         The log odds ratio of treatment for `l` at the first and the last time. It moves evenly between.
     noise : int
@@ -70,6 +78,8 @@ def simulate(
         raise OptionError("slopes= takes two numbers, such as (0.8, -0.4).")
     effect = (0.5 if outcome == "continuous" else -0.2) if effect is None else effect
     check_number("effect", effect, -1e6, 1e6)
+    if competing and outcome != "event":
+        raise OptionError('competing=True needs an event to compete with. Pass outcome="event".')
     random = np.random.default_rng(seed)
     age, sex = np.round(random.normal(50, 10, n)), random.integers(2, size=n)
     decades = (age - 50) / 10
@@ -79,9 +89,10 @@ def simulate(
     for t, slope in enumerate(np.linspace(*slopes, times)):
         shock = random.normal(size=n)
         l = shock - _PULL * a
-        a = (random.random(n) < expit(-0.5 + slope * l + 0.6 * a + 0.25 * decades * (2 * sex - 1))).astype(
-            float
-        )
+        a = (
+            random.random(n) < expit(-0.5 - absorbing + slope * l + 0.6 * a + 0.25 * decades * (2 * sex - 1))
+        ).astype(float)
+        a = np.maximum(a, total > 0) if absorbing else a
         total += a
         if outcome == "continuous":
             frailty += 0.6 * shock
@@ -97,6 +108,8 @@ def simulate(
         columns |= {f"x{j}": random.normal(size=n) for j in range(1, noise + 1)}
         columns |= {"lost": lost.astype(int)} if censoring else {}
         columns["event" if outcome == "event" else "y"] = np.where(lost, np.nan, y)
+        died = competing and (y == 0) & (random.random(n) < expit(-3 + 0.4 * a))
+        columns |= {"died": np.where(lost, np.nan, died)} if competing else {}
         visits.append(pl.DataFrame(columns, nan_to_null=True).filter(present))
-        present = present & ~lost & ((y == 0) | (outcome != "event"))
+        present = present & ~lost & np.logical_not(died) & ((y == 0) | (outcome != "event"))
     return pl.concat(visits).sort("id", "t")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import counterpoise as cp
 from counterpoise.command.schema import DEFAULTS, LEARNERS, SHARED, Study
@@ -37,19 +37,29 @@ def open_study(study: Study, folder: Path, executor: Any) -> Cohort:
     for other in filter(None, (study.outcome, study.effect, study.kaplan_meier, study.from_values)):
         names += other.options("duration", "cluster", "by", "values").values()
         # A comparison's columns are read when it is used.
-        names += [text for text in other.options("outcome", "event").values() if not is_comparison(text)]
+        names += [
+            text
+            for text in other.options("outcome", "event", "competing").values()
+            if not is_comparison(text)
+        ]
+    if study.clone or study.trials:  # these columns are the copies' own
+        names = [
+            name
+            for name in names
+            if name not in (("strategy",) if study.clone else ("arm", "trial", "followup"))
+        ]
     file = cp.DataFile(folder / Path(study.data).expanduser(), **study.keywords_of(cp.DataFile))
     return open_cohort(file, study.id, study.time, [name for name in names if name is not None], executor)
 
 
-def _learner(name: str) -> Any:
+def _learner(name: str, kind: str = "Classifier") -> Any:
     try:
         from sklearn import ensemble
     except ImportError:
         raise OptionError(f'method = "{name}" needs scikit-learn. Install counterpoise[ml].') from None
     # Large leaves keep the scores away from 0 and 1.
     shallow = {"max_depth": 3, "max_iter": 60} if name == "boosting" else {}
-    return getattr(ensemble, LEARNERS[name])(min_samples_leaf=25, **shallow)
+    return getattr(ensemble, LEARNERS[name] + kind)(min_samples_leaf=25, **shallow)
 
 
 def _model(study: Study, section: Any, data: Cohort | cp.Model) -> cp.Model:
@@ -94,6 +104,30 @@ def _design(study: Study, model: cp.Model) -> cp.Weights:
     )
 
 
+def _rule(name: str, keys: dict[str, Any]) -> cp.Rule:
+    """A strategy that the study file gives as a table."""
+    kinds = [kind for kind in ("start_when", "treat_when", "shift_odds") if kind in keys]
+    if len(kinds) != 1:
+        raise OptionError(
+            f"The strategy `{name}` needs exactly one of start_when, treat_when and shift_odds."
+        )
+    function, others = getattr(cp, kinds[0]), {key: own for key, own in keys.items() if key != kinds[0]}
+    if unused := sorted(others.keys() - inspect.signature(function).parameters.keys()):
+        raise OptionError(f"In the strategy `{name}`, `{unused[0]}` does not go with {kinds[0]}. Remove it.")
+    return cast(cp.Rule, function(keys[kinds[0]], **others))
+
+
+def _copied(study: Study, weights: cp.Weights) -> cp.Weights:
+    if study.clone and study.trials:
+        raise OptionError("[clone] and [trials] are two designs. Keep one.")
+    if study.clone is None:
+        return cp.trials(weights, **study.trials.options()) if study.trials else weights
+    given = study.clone.options().get("strategies", {"always": "always", "never": "never"})
+    return cp.clone(
+        weights, {name: _rule(name, own) if isinstance(own, dict) else own for name, own in given.items()}
+    )
+
+
 def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
     """Fit, weigh, estimate and gather the report."""
     extras = list[Result]()
@@ -103,7 +137,11 @@ def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
         model = found.model
     if study.trim:
         model = cp.trim(model, **study.trim.options())
-    extras += [cp.joint_test(model, **own.options()) for own in study.joint_test]
+    extras += [
+        cp.joint_test(model, **own.keywords_of(cp.joint_test))
+        for own in study.joint_test
+        if own.of != "outcome"
+    ]
     if study.recenter:
         model = cp.recenter(model, study.recenter)
 
@@ -118,6 +156,7 @@ def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
         weights *= _weigh(_model(study, section, model), section)
     for section in study.censoring:
         weights *= _weigh_loss(_model(study, section, model), section)
+    weights = _copied(study, weights)
     if study.truncate:
         weights = cp.truncate(weights, **study.truncate.options())
 
@@ -127,7 +166,16 @@ def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
         effects += [cp.contrast(result, **own.options()) for own in study.contrast]
         effects += [cp.risk_curves(result, **study.risk_curves.options())] if study.risk_curves else []
         effects.append(result)
-    effects += [cp.effect(weights, **study.effect.options())] if study.effect else []
+        extras += [
+            cp.joint_test(result, **own.keywords_of(cp.joint_test))
+            for own in study.joint_test
+            if own.of == "outcome"
+        ]
+    elif any(own.of == "outcome" for own in study.joint_test):
+        raise OptionError('A [[joint_test]] with of = "outcome" needs an [outcome]. Add one.')
+    if study.effect:
+        learner = {"learner": _learner(study.effect.learner, "Regressor")} if study.effect.learner else {}
+        effects.append(cp.effect(weights, **study.effect.options() | learner))
     effects += [cp.kaplan_meier(weights, **study.kaplan_meier.options())] if study.kaplan_meier else []
     subject = effects[0] if effects else weights
 

@@ -14,8 +14,9 @@ import pydantic
 
 import counterpoise as cp
 from counterpoise.models.fit import FitMethod
+from counterpoise.protocol.strategies import Given
 
-LEARNERS = {"boosting": "HistGradientBoostingClassifier", "forest": "RandomForestClassifier"}
+LEARNERS = {"boosting": "HistGradientBoosting", "forest": "RandomForest"}
 SHARED = ("id", "time", "subset", "entry", "end")  # one study has one of each
 DEFAULTS = ("missing", "gaps", "sampling_weights")  # given at the top, they hold for every model
 
@@ -81,6 +82,17 @@ def _model(weigh: Callable[..., Any], *without: str, **extra: Any) -> Any:
     return _section(weigh.__name__, fields | extra)
 
 
+_rule = _section(
+    "rule",
+    {
+        "start_when": (str | None, None),
+        "treat_when": (str | None, None),
+        "shift_odds": (float | None, None),
+        **keys_of(cp.start_when, "condition"),
+        **keys_of(cp.treat_when, "condition"),
+    },
+)
+_strategy = _as_toml(Given) | _rule
 _treatment = _model(cp.weigh)
 Study: Any = _section(
     "study",
@@ -98,14 +110,24 @@ Study: Any = _section(
         "match": _optional(cp.match, "estimand"),
         "subclassify": _optional(cp.subclassify, "estimand"),
         "from_values": _optional(cp.from_values, "when"),
+        "clone": (_section("clone", {"strategies": (dict[str, _strategy] | None, None)}) | None, None),  # type: ignore[valid-type]
+        "trials": _optional(cp.trials),
         "truncate": _optional(cp.truncate),
         "outcome": _optional(cp.msm),
-        "effect": _optional(cp.effect),
+        "effect": (
+            _section("effect", keys_of(cp.effect) | {"learner": (Literal[tuple(LEARNERS)] | None, None)})
+            | None,
+            None,
+        ),
         "kaplan_meier": _optional(cp.kaplan_meier),
         "contrast": _repeated(_section("contrast", keys_of(cp.contrast))),
         "risk_curves": _optional(cp.risk_curves),
         "odds_ratios": _repeated(_section("odds_ratios", keys_of(cp.odds_ratios))),
-        "joint_test": _repeated(_section("joint_test", keys_of(cp.joint_test))),
+        "joint_test": _repeated(
+            _section(
+                "joint_test", keys_of(cp.joint_test) | {"of": (Literal["treatment", "outcome"] | None, None)}
+            )
+        ),
         "common_slope_test": _optional(cp.common_slope_test),
         "balance": _optional(cp.balance),
         "calibration": _optional(cp.calibration),

@@ -17,6 +17,7 @@ from counterpoise.errors import DataError, printable
 from counterpoise.formula.expression import quote
 from counterpoise.reading.files import DataFile, open_source
 from counterpoise.reading.values import label_number, show
+from counterpoise.simulation import simulate
 
 _USUAL_NAMES = {
     "id": ("id", "pid", "person", "personid", "patient", "patientid", "subject", "subjectid", "usubjid"),
@@ -126,9 +127,14 @@ def example_files(name: str, folder: Path) -> dict[Path, bytes]:
     home = (
         package / "examples" if (package / "examples").is_dir() else package.parents[1] / "examples"
     )  # a checkout
-    return {
-        folder / f"{name}{suffix}": (home / f"{name}{suffix}").read_bytes() for suffix in (".toml", ".csv")
-    }
+    data = (
+        simulate(4000, times=8, outcome="event", censoring=True, competing=True, absorbing=True, seed=1)
+        .write_csv()
+        .encode()
+        if name == "trials"
+        else (home / f"{name}.csv").read_bytes()
+    )
+    return {folder / f"{name}.toml": (home / f"{name}.toml").read_bytes(), folder / f"{name}.csv": data}
 
 
 def write_new(files: Mapping[Path, bytes]) -> None:

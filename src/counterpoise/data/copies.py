@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -119,6 +120,7 @@ class _CopyStore(Store):
         vars(self).update(vars(original.store))  # columns that either one loads are there for both
         sizes = list(original.map(copier.sizes))
         self.original, self.time, self.times = original.store, copier.times.name, copier.times
+        self.levels = ChainMap(dict(copier.levels), original.store.levels)  # type: ignore[assignment]
         self.places = [(index, batch) for index, own in enumerate(sizes) for batch in range(len(own))]
         self.batches = Batches(copier, sum(map(sum, sizes)) if original.store.remembers else np.inf)
         self.n_partitions, self.remembers = len(self.places), self.batches.n_rows <= _KEEP_PARTITIONS

@@ -15,6 +15,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.diagnostics import balance_plots
 from counterpoise.diagnostics.covariates import MOST_CROSSED_LEVELS, Covariates, covariates_of, read_factors
 from counterpoise.diagnostics.distributions import distributions, merged
+from counterpoise.diagnostics.followers import FollowerBalance, follower_balance
 from counterpoise.diagnostics.imbalance import LARGE, Denominator, arm_pairs
 from counterpoise.diagnostics.judged import Weighting, source_of
 from counterpoise.diagnostics.measure import (
@@ -137,7 +138,7 @@ def balance(
     binary: Literal["standardized", "raw"] = "standardized",
     center: bool = True,
     threshold: float = LARGE,
-) -> Balance:
+) -> Balance | FollowerBalance:
     """Compare covariates between the arms, before and after weighting, at every time.
 
     Parameters
@@ -169,7 +170,8 @@ def balance(
     -------
     Balance
         Several arms are compared in pairs. A dose has `correlation` in place of `smd`.
-        `.table` is by time, and `.pooled` is over all times.
+        `.table` is by time, and `.pooled` is over all times. For clones and trials, each strategy's followers
+        are compared with all who could have followed it, and only `covariates` and `threshold` apply.
 
     Examples
     --------
@@ -181,6 +183,22 @@ def balance(
     scheme = scheme_of(weights)
     check_number("history", history, 0, 100, whole=True)
     check_number("threshold", threshold, 0, 1e6)
+    if scheme.original is not None:
+        if model is None and (
+            interactions
+            or by
+            or history
+            or denominator
+            or not center
+            or (weighting, binary) != ("decision", "standardized")
+        ):
+            raise OptionError(
+                "Clones and trials take only covariates= and threshold=. For the rest, give the original "
+                "weights."
+            )
+        if model is None:
+            return follower_balance(scheme, covariates, threshold)
+        scheme = scheme.original
     cohort, source = scheme.cohort, source_of(scheme, model)
     response = source.fitted.response
     if not response.arms and (denominator or binary == "raw"):

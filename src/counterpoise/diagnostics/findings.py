@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from counterpoise.diagnostics.finding import Finding
+from counterpoise.diagnostics.followers import follower_findings
 from counterpoise.diagnostics.imbalance import LARGE
 from counterpoise.diagnostics.misfit import misfit
 from counterpoise.diagnostics.overlap import overlap
@@ -22,6 +23,7 @@ from counterpoise.formula.sample import Sample
 from counterpoise.models.model import Model
 from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import about, cautions_in, setting
+from counterpoise.protocol.copy_questions import needs_of_copies
 from counterpoise.protocol.exits import unmodelled_exits
 from counterpoise.protocol.ledger import TREATMENT
 from counterpoise.protocol.links import count_exits
@@ -100,18 +102,21 @@ def diagnose(weights: Weights, *, event: str | None = None) -> Findings:
     >>> "add `C(t):l`" in cp.diagnose(cp.weigh(model)).table["message"][0]
     True
     """
-    scheme = scheme_of(weights)
-    found = []
+    weighted = scheme_of(weights)
+    scheme, found = (
+        weighted.original or weighted,
+        list(follower_findings(weighted)) if weighted.copies else [],
+    )
     for source in scheme.protocol.sources:
         own = [
-            *_positivity(scheme, source),
+            *_positivity(weighted, source),
             *misfit(scheme, source),
             *_overlap(scheme, source),
             *_missing(scheme, source.model),
         ]
         prefix = "" if source.stage == TREATMENT else f"In the model of `{source.response.text}`: "
         found += [finding._replace(message=prefix + finding.message) for finding in own]
-    return ranked([*found, *_weights(scheme), *_remarks(scheme), *_follow_up(scheme, event)])
+    return ranked([*found, *_weights(weighted), *_remarks(weighted), *_follow_up(scheme, event)])
 
 
 def ranked(findings: Iterable[Finding]) -> Findings:
@@ -126,7 +131,12 @@ def ranked(findings: Iterable[Finding]) -> Findings:
 
 def _positivity(scheme: Scheme, source: Source) -> Iterator[Finding]:
     model, is_treatment = source.model, source.stage == TREATMENT
-    if message := failure(scheme.protocol, source):
+    needs = (
+        needs_of_copies(scheme.copies, len(scheme.protocol.response.arms))
+        if scheme.copies and is_treatment
+        else None
+    )
+    if message := failure(scheme.protocol, source, needs):
         yield Finding("problem", "positivity", message)
     texts = {
         "rare": (
@@ -223,7 +233,7 @@ def _weights(scheme: Scheme) -> Iterator[Finding]:
         len(scheme.protocol.sources) == 1
         and scheme.protocol.sources[0].numerator
         and scheme.protocol.sources[0].stage == TREATMENT
-        and not scheme.weighing.sampling
+        and not (scheme.weighing.sampling or scheme.copies)
     ):
         total, squares = pl.col("n") * pl.col("mean"), (pl.col("n") * pl.col("mean")) ** 2 / pl.col("ess")
         means = scheme.table.group_by(table.columns[0] if times.name else pl.lit(0), maintain_order=True).agg(

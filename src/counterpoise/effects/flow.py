@@ -9,6 +9,7 @@ import polars as pl
 
 from counterpoise.data.status import Status
 from counterpoise.effects.analysis import analysis_of
+from counterpoise.effects.copies_flow import CopiesFlow, flow_of_copies
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
@@ -77,7 +78,7 @@ class Flow(Table):
 
 
 @public
-def flow(result: Weights | Msm | Effect | RiskCurves) -> Flow:
+def flow(result: Weights | Msm | Effect | RiskCurves) -> Flow | CopiesFlow:
     """Count the rows and people that are analysed, and the others by the one reason why not.
 
     Parameters
@@ -88,7 +89,9 @@ def flow(result: Weights | Msm | Effect | RiskCurves) -> Flow:
     -------
     Flow
         With `status` and `rows`. `people` counts those who are analysed, or are left out wholly for that
-        reason. `shortened` counts those who lose only some of their rows to it.
+        reason. `shortened` counts those who lose only some of their rows to it. For clones and trials, the
+        table has a row for each strategy, and counts its people, copies, initiators, deviations, losses and
+        events.
 
     Examples
     --------
@@ -98,7 +101,7 @@ def flow(result: Weights | Msm | Effect | RiskCurves) -> Flow:
     ['outside the subset', 'analysed']
     """
     scheme = scheme_of(result) if isinstance(result, Weights) else analysis_of(result).scheme
-    rows, wholly, partly = count_statuses(scheme.protocol, scheme.weighing.values)
+    rows, wholly, partly = count_statuses(scheme.protocol, (scheme.original or scheme).weighing.values)
     shown = [status for status in _REASONS if rows[status] or status is Status.ANALYSED]
     table = pl.DataFrame(
         {
@@ -109,4 +112,11 @@ def flow(result: Weights | Msm | Effect | RiskCurves) -> Flow:
         }
     )
     notes = [] if isinstance(result, Weights) else about(analysis_of(result).remarks, "follow-up")
+    if scheme.copies:
+        left_out = [
+            f"Of the data's rows, {status}: {n:,}." for status, n in table["status", "rows"].rows()[:-1]
+        ]
+        return flow_of_copies(
+            scheme, None if isinstance(result, Weights) else analysis_of(result).outcome, [*left_out, *notes]
+        )
     return Flow("Who was analysed", table, notes)

@@ -21,7 +21,12 @@ def diagnose_for(weights: Weights, outcome: Outcome) -> list[Finding]:
     """The findings of some weights, as they bear on an estimate that has passed the protocol's questions."""
     try:
         table = diagnose(
-            weights, event=outcome.request.ending.source if outcome.kind == "event" else None
+            weights,
+            event=f"{outcome.request.ending.source} == 1"
+            if outcome.request.competing and outcome.kind
+            else outcome.node.source
+            if outcome.kind == "event"
+            else None,
         ).table
     except CounterpoiseError as error:
         return [Finding("warning", "weights", f"The weights could not be checked. {error.anonymous}")]

@@ -94,7 +94,7 @@ def settle_kind(outcome: Node, pattern: Pattern, stated: Kind | None, last_only:
     if stated == "event" and pattern.not_binary:
         raise DataError(
             f"An event is 0 or 1, and `{name}` has other values. Say what the event is, as in "
-            f"({outcome.source} == 2)."
+            f"I({outcome.source} == 2)."
         )
     if stated or pattern.not_binary:
         return stated or "repeated"

@@ -165,7 +165,7 @@ def _check_range(cohort: Cohort, sample: Sample, outcome: Node, family: str) -> 
     if n:
         wanted = {"gaussian": "a finite number", "poisson": "0 or more"}.get(family, "0 or 1")
         remedy = (
-            f"say what the event is, as in ({outcome.source} == 2)" if is_binary else "choose another family"
+            f"say what the event is, as in I({outcome.source} == 2)" if is_binary else "choose another family"
         )
         raise DataError(
             f"As a {family} outcome, `{outcome.text}` must be {wanted}, and is not on "

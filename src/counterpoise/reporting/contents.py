@@ -14,6 +14,7 @@ from counterpoise.diagnostics.balance import Balance, balance
 from counterpoise.diagnostics.calibration import Calibration, calibration
 from counterpoise.diagnostics.finding import Finding
 from counterpoise.diagnostics.findings import Findings, diagnose
+from counterpoise.diagnostics.followers import FollowerBalance
 from counterpoise.diagnostics.overlap import overlap
 from counterpoise.diagnostics.positivity import positivity
 from counterpoise.effects.analysis import Estimated, analysis_of
@@ -34,6 +35,7 @@ from counterpoise.explain.odds_result import OddsRatios
 from counterpoise.formula.learn import is_time_only
 from counterpoise.models.model import Model, fit_of
 from counterpoise.protocol.ledger import TREATMENT
+from counterpoise.reporting.protocol_table import protocol_table
 from counterpoise.result import Result
 from counterpoise.selection.compare import Comparison
 from counterpoise.selection.search import Search
@@ -91,7 +93,8 @@ def _name_of(result: Result) -> str:
     if isinstance(result, Test):
         return result._name
     kinds = {
-        Msm: "msm", OddsRatios: "odds_ratios", Balance: "balance", Calibration: "calibration",
+        Msm: "msm", OddsRatios: "odds_ratios", Balance: "balance", FollowerBalance: "balance",
+        Calibration: "calibration",
         Sensitivity: "sensitivity", Comparison: "compare", Search: "search",
     }  # fmt: skip
     if type(result) not in kinds:
@@ -123,6 +126,8 @@ def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
             f"A report names nobody, so its models cannot hold `{protocol.cohort.id}`. Leave it out."
         )
     contents.add(flow(cast(Any, subject)), "flow")
+    if contents.scheme.copies:
+        contents.add(protocol_table(contents.scheme, contents.main), "protocol")
     contents.add(model, "fit")
     contents.add(weights, "weigh")
     _explain(contents, model)
@@ -177,14 +182,19 @@ def _explain(contents: Contents, model: Model) -> None:
 def _effects(contents: Contents, main: Estimated) -> None:
     scheme, results = contents.scheme, contents.results
     protocol, model = scheme.protocol, next(iter(results.get("msm", [])), None)
-    if model and protocol.decisions and len(protocol.response.arms) == 2:
-        strategies = protocol.response.arms[::-1] if protocol.one_decision else ("always", "never")
+    if model and protocol.decisions and (scheme.copies or len(protocol.response.arms) == 2):
+        strategies: Any = (
+            protocol.response.arms[::-1] if protocol.one_decision and not scheme.copies else None
+        )
         if analysis_of(model).outcome.is_hazard:
             contents.usual("risk_curves", partial(risk_curves, model, strategies))
         else:
-            contents.usual("contrast", partial(contrast, model, *strategies))
+            contents.usual("contrast", partial(contrast, model, *(strategies or ())))
     if main.variance != "bootstrap" and not scheme.matched and scheme.cohort.n_rows <= _REPEAT_UP_TO_ROWS:
         contents.usual("sensitivity", partial(sensitivity, cast(Any, main)))
     for name in ("effect", "contrast", "risk_curves", "kaplan_meier"):
+        for own in results.get(name, []):
+            if own._panels.groups is not None:
+                contents.add(own.subgroup_test)
         if name in results:
             contents.usual("e_value", partial(e_value, results[name][0]))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from counterpoise.diagnostics.balance import Balance
+from counterpoise.diagnostics.followers import FollowerBalance
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.msm import Msm
 from counterpoise.errors import code
@@ -134,7 +135,7 @@ def _is_for_a_level(result: Model | Msm) -> list[bool]:
 
 def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
     table = result.table
-    if isinstance(result, Balance):
+    if isinstance(result, Balance | FollowerBalance):
         summarised = table.height > result.summary().height
         return _exhibit(
             name, result, None, result.plot, "The table shows each term where it is worst." * summarised
@@ -172,6 +173,7 @@ def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
 
 
 _PLAN = (
+    ("Target trial", "The trial that the analysis emulates.", ("protocol",)),
     (
         "Treatment model",
         ("Who was treated. With interactions, read the odds ratios and not the coefficients."),
@@ -204,7 +206,7 @@ _PLAN = (
     ),
     ("Flow of participants", "", ("flow",)),
     ("Weights", "A few very large weights make an estimate unstable.", ("weigh",)),
-    ("Effect", "", ("msm", "effect", "contrast", "risk_curves", "kaplan_meier")),
+    ("Effect", "", ("msm", "effect", "contrast", "risk_curves", "kaplan_meier", "subgroup_test")),
     (
         "Sensitivity",
         ("How far the estimate rests on its largest weights, and on there being no hidden confounder."),

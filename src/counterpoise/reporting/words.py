@@ -19,6 +19,7 @@ from counterpoise.effects.msm import Msm
 from counterpoise.effects.sensitivity import headline
 from counterpoise.errors import code, count
 from counterpoise.notes import about, apart_from
+from counterpoise.protocol.copies import Trials
 from counterpoise.protocol.ledger import LOSS_AFTER, TREATMENT
 from counterpoise.protocol.protocol import Source
 from counterpoise.protocol.questions import count_statuses
@@ -75,7 +76,7 @@ def estimate_lines(main: Estimated) -> tuple[list[tuple[str, str, str]], str]:
 
 
 def _population(scheme: Scheme) -> str:
-    model, estimand = scheme.model, scheme.protocol.estimand
+    model, estimand = scheme.model, scheme.estimand
     sample, response = model.fitted.sample, model.fitted.response
     limits = [f"for whom {code(subset)}"] if (subset := scheme.cohort.enrolment.subset) else []
     if scheme.protocol.one_decision:
@@ -88,6 +89,8 @@ def _population(scheme: Scheme) -> str:
     whom = POPULATIONS[estimand]
     if estimand == "ATT" and response.categories and response.focal is not None:
         whom = f"those with `{response.node.text}` = {response.arms[response.focal]}"
+    if scheme.copies and isinstance(scheme.copies.copier, Trials):
+        whom = "the eligible rows" + (" on which treatment was started" if estimand == "ATT" else "")
     among = f", among those {' and '.join(limits)}" if limits else ""
     return f"The target population is {whom} ({estimand}){among}."
 
@@ -95,7 +98,7 @@ def _population(scheme: Scheme) -> str:
 def analysed(contents: Contents) -> list[tuple[str, str]]:
     """Who was analysed, from the file to the outcome model."""
     scheme = contents.scheme
-    cohort = scheme.cohort
+    cohort = scheme.protocol.cohort
     lines = [("People", f"{cohort.n_people:,}")]
     if cohort.time:
         lines += [
@@ -120,6 +123,8 @@ def analysed(contents: Contents) -> list[tuple[str, str]]:
                 )
                 for a in arms
             ]
+    if scheme.copies:
+        lines.append((scheme.copies.unit[1].capitalize(), f"{scheme.cohort.n_people:,}"))
     lines += [
         ("Rows with a positive weight", f"{scheme.table['n'].sum():,}"),
         ("Effective sample size", f"{scheme.ess:,.0f}"),
@@ -131,7 +136,7 @@ def analysed(contents: Contents) -> list[tuple[str, str]]:
     return lines
 
 
-def _model_sentence(source: Source) -> str:
+def _model_sentence(source: Source, is_copied: bool) -> str:
     model, fitted = source.model, source.fitted
     kind = {"binomial": "logistic", "multinomial": "multinomial logistic", "gaussian": "normal linear"}[
         model.family
@@ -151,7 +156,9 @@ def _model_sentence(source: Source) -> str:
     )
     rows = f" on rows where `{fitted.sample.condition.text}`" if fitted.sample.condition else ""
     numerator = (
-        f", and its weights were stabilised by {code(source.numerator.formula)}" if source.numerator else ""
+        f", and its weights were stabilised by {code(source.numerator.formula)}"
+        if source.numerator and not is_copied
+        else ""
     )
     if source.method == "balancing":
         return (
@@ -163,7 +170,7 @@ def _model_sentence(source: Source) -> str:
 
 
 def _sentences(contents: Contents) -> Iterator[str]:
-    scheme, results, cohort = contents.scheme, contents.results, contents.scheme.cohort
+    scheme, results, cohort = contents.scheme, contents.results, contents.scheme.protocol.cohort
     seen = (
         f", seen on {count(cohort.n_rows, 'row')} over {count(len(cohort.times), 'time')}"
         if cohort.time
@@ -178,7 +185,7 @@ def _sentences(contents: Contents) -> Iterator[str]:
             "for it."
         )
     for source in scheme.protocol.sources:
-        yield _model_sentence(source)
+        yield _model_sentence(source, scheme.copies is not None)
         yield from apart_from(source.model.remarks, "not at risk")
     if scheme.weighing.sampling:
         yield f"The sampling weights `{scheme.weighing.sampling.text}` entered the weights once."
@@ -188,10 +195,11 @@ def _sentences(contents: Contents) -> Iterator[str]:
     yield f"We used {scheme.method[0].lower()}{scheme.method[1:]}{cumulative}."
     yield from apart_from(scheme.remarks, "numerator")
     for found in results.get("balance", [])[:1]:
-        measure = "standardised mean differences" if found._measure == "smd" else "correlations with the dose"
+        name = "smd" if "smd" in found.table.columns else "correlation"
+        measure = "standardised mean differences" if name == "smd" else "correlations with the dose"
         yield (
-            f"Balance was judged by {measure}{'' if scheme.model.one_decision else ' at each time'}; the "
-            f"largest after weighting was {figure(found.table[found._measure].abs().max())}."
+            f"Balance was judged by {measure}; the "
+            f"largest after weighting was {figure(found.summary()[name].abs().max())}."
         )
     for result in results.get("msm", []):
         kind = (
@@ -215,7 +223,12 @@ def _sentences(contents: Contents) -> Iterator[str]:
             "Predictions under each strategy were averaged over the target population's baseline covariates."
         )
     if "kaplan_meier" in results:
-        yield "Risks were estimated by the weighted Kaplan-Meier method."
+        method = (
+            "Aalen-Johansen"
+            if analysis_of(results["kaplan_meier"][0]).outcome.request.competing
+            else "Kaplan-Meier"
+        )
+        yield f"Risks were estimated by the weighted {method} method."
     analyses = {"msm": "the outcome model", "effect": "the arms' means", "kaplan_meier": "Kaplan-Meier risks"}
     errors = {
         what: analysis_of(own).inference.plan.description
@@ -241,7 +254,7 @@ def provenance(scheme: Scheme) -> dict[str, str]:
         "counterpoise": counterpoise.__version__,
         "python": platform.python_version(),
         **versions,
-        **_data_hash(scheme.cohort),
+        **_data_hash(scheme.protocol.cohort),
     }
 
 

@@ -132,6 +132,10 @@ def compare(specifications: Mapping[str, Weights], *, replicates: int = 20, seed
     if not specifications:
         raise OptionError("There is nothing to compare. Give a dict of weights by name.")
     schemes = [scheme_of(weights) for weights in specifications.values()]
+    if any(scheme.copies for scheme in schemes):
+        raise OptionError(
+            "cp.compare judges weight models. Give it the weights from before cp.clone or cp.trials."
+        )
     first = schemes[0]
     if any(scheme.protocol.main.response != first.protocol.main.response for scheme in schemes):
         raise OptionError("These weights are for different treatments. Compare specifications of one.")
