@@ -22,6 +22,8 @@ nav:
   - Tutorials:
       - one-decision.md
       - repeated-decisions.md
+      - when-to-start.md
+      - target-trials.md
   - How to:
       - how-to/state-the-study.md
       - how-to/read-a-model.md

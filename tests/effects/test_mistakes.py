@@ -178,9 +178,12 @@ def test_an_event_is_not_an_end_of_study_outcome_or_a_mean():
         pl.col("a").first().over("id"), ever=pl.col("event").max().over("id")
     )
     weights = cp.weigh(cp.fit("a ~ l", table, **PANEL, at_risk="first()"))
-    for outcome, message in (("event", "survivors only"), ("ever", 'kind="event"')):
-        with pytest.raises(cp.DesignError, match=message):
-            cp.effect(weights, outcome)
+    with pytest.raises(cp.DesignError, match="survivors only"):
+        cp.msm("event ~ a", weights, rows="last")
+    with pytest.raises(cp.DesignError, match='kind="event"'):
+        cp.effect(weights, "ever")
+    risk = cp.kaplan_meier(weights, event="event").at().table["estimate"][0]
+    assert cp.effect(weights, "event").table["estimate"][0] == pytest.approx(risk)
     with pytest.raises(cp.OptionError, match="risk_curves"):
         cp.contrast(cp.msm("event ~ a + t", weights))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -58,6 +57,22 @@ class Copier:
         raise NotImplementedError
 
 
+class _Levels(Mapping[str, Levels]):
+    """The labels of the copies' own columns and of the originals, which may be loaded later."""
+
+    def __init__(self, copier: Copier, original: Mapping[str, Levels]) -> None:
+        self.copier, self.original = copier, original
+
+    def __getitem__(self, name: str) -> Levels:
+        return (self.copier.levels if name in self.copier.names else self.original)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.copier.levels, *(name for name in self.original if name not in self.copier.names)])
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+
 class CopyPartition(Partition):
     """A batch of copies, which formulas and estimators see as people."""
 
@@ -71,8 +86,7 @@ class CopyPartition(Partition):
             0,
         )
         stored = origin + (order.start or 0) if isinstance(order, slice) else order[origin]
-        levels = {name: own for name, own in original.levels.items() if name not in copier.names}
-        super().__init__(layout, copier.times, levels | dict(copier.levels), original.stored, stored)
+        super().__init__(layout, copier.times, _Levels(copier, original.levels), original.stored, stored)
         self.original, self.made, self.copier = original, made, copier
 
     def fetch(self, name: str) -> Array:
@@ -120,7 +134,7 @@ class _CopyStore(Store):
         vars(self).update(vars(original.store))  # columns that either one loads are there for both
         sizes = list(original.map(copier.sizes))
         self.original, self.time, self.times = original.store, copier.times.name, copier.times
-        self.levels = ChainMap(dict(copier.levels), original.store.levels)  # type: ignore[assignment]
+        self.levels = _Levels(copier, original.store.levels)  # type: ignore[assignment]
         self.places = [(index, batch) for index, own in enumerate(sizes) for batch in range(len(own))]
         self.batches = Batches(copier, sum(map(sum, sizes)) if original.store.remembers else np.inf)
         self.n_partitions, self.remembers = len(self.places), self.batches.n_rows <= _KEEP_PARTITIONS

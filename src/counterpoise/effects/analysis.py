@@ -19,6 +19,8 @@ from counterpoise.effects.verdict import Judged, diagnose_for, verdict
 from counterpoise.engine.problem import RowValues
 from counterpoise.entry import expect
 from counterpoise.errors import DesignError, OptionError, warn
+from counterpoise.formula.expression import call, column
+from counterpoise.formula.learn import Categories
 from counterpoise.formula.sample import Sample
 from counterpoise.inference.estimates import Estimates
 from counterpoise.inference.infer import Inference
@@ -28,7 +30,7 @@ from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import Note, cautions_in
 from counterpoise.protocol.copies import Clones
 from counterpoise.protocol.copy_questions import examine_copies, needs_of_copies
-from counterpoise.protocol.exits import doubt_assumed_ends
+from counterpoise.protocol.exits import doubt_assumed_ends, doubt_late_entry
 from counterpoise.protocol.kinds import after_event, pattern_of, settle_kind
 from counterpoise.protocol.outcomes import Outcome, Request, counted_rows, read_outcome
 from counterpoise.protocol.positivity import check_positivity
@@ -143,10 +145,12 @@ class Estimated(Judged):
     def _doubts(self) -> list[Note]:
         """The problems of the estimate itself."""
         analysis = self._analysis
+        original, has_late = _on_original(analysis.scheme, analysis.outcome), analysis.target.time is not None
         return [
+            *(doubt_late_entry(analysis.protocol, original, analysis.outcome.formula) if has_late else ()),
             *cautions_in(analysis.inference.plan.cautions),
             *doubt_heavy_weights(analysis.scheme, analysis.outcome),
-            *doubt_assumed_ends(analysis.protocol, _on_original(analysis.scheme, analysis.outcome)),
+            *doubt_assumed_ends(analysis.protocol, original),
         ]
 
     def _notes_with(self, *own: str) -> tuple[str, ...]:
@@ -213,6 +217,10 @@ def open_analysis(weights: Weights, request: Request, options: Options) -> Analy
     if request.competing == request.node:
         raise OptionError("competing= names the event itself. Name the other event.")
     counted = counted_rows(scheme.protocol, scheme.cohort, request, scheme.weighing.values)
+    if scheme.copies and (names := scheme.copies.copier.levels.get("strategy")):
+        # A strategy's name is a label, even where it spells a number.
+        states = dict.fromkeys((column("strategy"), call("C", column("strategy"))), Categories(tuple(names)))
+        counted = replace(counted, context=replace(counted.context, states=states))
     outcome, plan = read_outcome(scheme.cohort, request, counted, pattern, kind), make_plan(scheme, options)
     if scheme.copies:
         notes = examine_copies(scheme.protocol, scheme.copies, outcome, _on_original(scheme, outcome))

@@ -13,7 +13,7 @@ from counterpoise.effects.analysis import Analysis, Leaving, open_analysis
 from counterpoise.effects.means import Effect, Scale, effect_table
 from counterpoise.effects.panels import (
     arms_as_strategies,
-    as_risks,
+    as_life_table_risks,
     count_followers,
     make_panels,
     need_arms,
@@ -141,7 +141,7 @@ def effect(
     means = analysis.inference.infer(estimator)
     means = means.take((places + 1) * (len(means.values) // cells.size) - 1)
     if analysis.outcome.is_hazard:
-        means = as_risks(analysis, panels, means)
+        means = as_life_table_risks(analysis, panels, means, span)
     else:
         sample = analysis.outcome.sample
         means = analysis.as_proportions(

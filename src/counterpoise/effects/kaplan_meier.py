@@ -13,6 +13,7 @@ from counterpoise.effects.curves import RiskCurves, numbers_at_risk
 from counterpoise.effects.grid import areas_of_periods, areas_of_steps, duration_grid, visit_grid
 from counterpoise.effects.panels import (
     arms_as_strategies,
+    as_life_table_risks,
     as_risks,
     count_followers,
     make_panels,
@@ -110,9 +111,7 @@ def kaplan_meier(
 
     def in_order(estimator: Estimator) -> Estimates:
         found = analysis.inference.infer(estimator)
-        return as_risks(
-            analysis, panels, found.take(np.arange(len(found.values)).reshape(cells.size, -1)[places].ravel())
-        )
+        return found.take(np.arange(len(found.values)).reshape(cells.size, -1)[places].ravel())
 
     if request.duration is not None:
         clock = make_clock(
@@ -127,13 +126,15 @@ def kaplan_meier(
         all_ended = (
             np.cumulative_prod(1 - hazard, axis=1, include_initial=True)[places][:, grid.reached] < 1e-12
         )
-        risks = in_order(estimator).only_where(((sizes[:, 1:] > 0) | all_ended).ravel())
+        risks = as_risks(analysis, panels, in_order(estimator)).only_where(
+            ((sizes[:, 1:] > 0) | all_ended).ravel()
+        )
         areas = areas_of_steps(1 - curve[places], clock, grid)
     elif outcome.is_hazard:
         shown = times_followed(outcome)
         grid, risks = (
             visit_grid(analysis.cohort.times, shown, times),
-            in_order(LifeTable(outcome, cells, shown)),
+            as_life_table_risks(analysis, panels, in_order(LifeTable(outcome, cells, shown)), shown),
         )
         areas, sizes = (
             areas_of_periods(risks.values, grid),

@@ -181,6 +181,28 @@ def as_risks(analysis: Analysis, panels: Panels, found: Estimates) -> Estimates:
     )
 
 
+def as_life_table_risks(analysis: Analysis, panels: Panels, found: Estimates, times: Array) -> Estimates:
+    """Mark model-free risks as proportions. An unseen event would weigh as the followers do on the way."""
+    weighing = analysis.scheme.weighing
+
+    def sums(part: Partition) -> Array:
+        weights, rows = weighing.values(part), part.rows
+        return np.array(
+            [
+                rows.sum_by_time(np.array([own := weights * follows, own * own]))
+                for follows in panels.followers(part)
+            ]
+        )
+
+    if found.small_sample is None:
+        return found
+    totals, squares = np.moveaxis(analysis.cohort.total(sums)[:, times], -1, 0)
+    trials = np.arange(1, len(times) + 1) / np.cumsum(
+        np.where(totals > 0, squares / np.maximum(totals**2, 1e-300), 1), axis=1
+    )
+    return found._replace(trials=trials.ravel() if trials.size == len(found.values) else trials[:, -1])
+
+
 def subgroup_test(panels: Panels, compared: Estimates, measure: str) -> Test:
     """Whether some comparisons, which come subgroup by subgroup, are the same in all."""
     if panels.groups is None:

@@ -96,11 +96,7 @@ def doubt_model(
 ) -> list[Note]:
     """A problem if, where enough people followed the strategies, the model is largely and clearly off."""
     scheme, outcome = analysis.scheme, analysis.outcome
-    if (
-        outcome.request.duration
-        or not scheme.response.arms
-        or (scheme.copies and not scheme.copies.first_weighted)
-    ):
+    if outcome.request.duration or not scheme.response.arms or analysis.target.time is not None:
         return []
     times = np.arange(times_followed(outcome)[0], when + 1) if outcome.is_hazard else np.array([when])
     with suppress(CounterpoiseError):  # where there is no model-free answer, there is nothing to compare
@@ -120,6 +116,8 @@ def _followers_answer(analysis: Analysis, panels: Panels, times: Array) -> Estim
         panels = Panels(arms_as_strategies(scheme, range(panels.size)))
         counted = counted_rows(scheme.protocol, scheme.cohort, outcome.request, scheme.weighing.values)
         outcome = replace(outcome, counted=counted, sample=counted)
+    elif scheme.fully_weighted:
+        scheme = scheme.fully_weighted()
     elif not scheme.copies:
         scheme = scheme.reweighed(scheme.weighing.unstabilised)
     cells, places = panels.cells(scheme.ledger)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from counterpoise.data.partition import Partition
+from counterpoise.engine.families import Logistic
+from counterpoise.engine.solution import Solution
 from counterpoise.estimators.cox import CoxOnDurations
 from counterpoise.estimators.durations import so_far
 from counterpoise.estimators.standardised import Predict, Prediction, Standardised
@@ -16,6 +18,7 @@ from counterpoise.formula.matrix import Matrix
 from counterpoise.inference.estimator import Draw, Linear
 from counterpoise.result import Array
 
+_IN_CACHE = 1500  # people
 _LAST_STEPS = 30  # with few left at risk the hazard's steps are large, so each is taken on its own
 
 
@@ -26,6 +29,8 @@ class RisksByVisit(Standardised):
     def predictor(self, draw: Draw) -> Predict:
         solution, n = self.regression.fit(draw), len(self.times)
         family, space = solution.problem.family, solution.problem.space
+        if self.world.is_steady(solution.problem.design, self.courses) and not solution.problem.limits:
+            return partial(self._predict_steady, solution)
 
         def predict(part: Partition, people: Array, counts: Array | None) -> Prediction:
             risks, sums = [], np.zeros((len(part.times), len(self.courses), n, 1, space.q))
@@ -46,6 +51,36 @@ class RisksByVisit(Standardised):
             return Prediction(np.vstack(risks), gradient)
 
         return predict
+
+    def _predict_steady(
+        self, solution: Solution, part: Partition, people: Array, counts: Array | None
+    ) -> Prediction:
+        """The same from one row for each person, which is several times faster."""
+        problem, n = solution.problem, len(self.times)
+        risks = np.empty((len(self.courses), n, len(people)))
+        sums = np.zeros((len(part.times), len(self.courses), n, 1, problem.space.q))
+        for i, course in enumerate(self.courses):
+            every = self.world.rows(problem.design, part, people, course, self.times[:1]).full()
+            for start in range(0, len(people), _IN_CACHE):
+                x, span = every[:, start : start + _IN_CACHE], slice(start, start + _IN_CACHE)
+                eta = (solution.slopes[self.times, 0] @ x)[None]
+                hazard = np.minimum(np.maximum(problem.family.mean(eta), 0), 1)
+                survival = 1 - hazard
+                if counts is not None:
+                    slope = counts[span] * (
+                        hazard
+                        if type(problem.family) is Logistic
+                        else np.where(hazard < 1, problem.family.slope(eta) / survival, 0)
+                    )
+                for time in range(1, n):
+                    survival[time] *= survival[time - 1]
+                np.subtract(1, survival, out=risks[i, :, span])
+                for k, values in enumerate(x if counts is not None else ()):
+                    sums[self.times, i, :, 0, k] += np.triu((slope * values) @ survival.T)
+        gradient = (
+            None if counts is None else problem.space.reduce(sums.reshape(len(sums), -1, 1, problem.space.q))
+        )
+        return Prediction(risks.reshape(-1, len(people)), gradient)
 
 
 @dataclass(frozen=True, eq=False)

@@ -105,7 +105,8 @@ class Standardised:
         def through_covariates(part: Partition) -> Array:
             direct = np.zeros((len(means), part.n_people))
             for people, counts in self._chunks(weighing, part):
-                direct[:, people] = (predict(part, people, None).values - means[:, None]) * counts / size
+                run = slice(people[0], people[-1] + 1) if people[-1] - people[0] < len(people) else people
+                direct[:, run] = (predict(part, people, None).values - means[:, None]) * (counts / size)
             return direct
 
         def linearise() -> Linear:

@@ -23,6 +23,7 @@ from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.positivity import Needs
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.protocol.questions import note_left_out
+from counterpoise.protocol.rules import unfilled_lags
 from counterpoise.protocol.timing import check_entry, check_order, holds_outcome
 from counterpoise.reading.values import as_numbers
 from counterpoise.result import Array
@@ -73,7 +74,8 @@ def check_copied_decisions(protocol: Protocol, copies: Copies) -> None:
         conditions = listing([code(own.text) for own in copies.conditions])
         raise DataError(
             f"A condition ({conditions}) is missing on {count(unknown[0], 'row')} where it decides the "
-            f"treatment{EXAMPLE}. Fill in those cells, or say what they mean with missing().",
+            f"treatment{EXAMPLE}. Fill in those cells, or say what they mean with missing(). A lag has no "
+            "value on a first row: add `and not first()`, or give it fill=.",
             unknown[1],
         )
     if unrecorded[0]:
@@ -174,6 +176,12 @@ def _check_column(protocol: Protocol, copies: Copies, outcome: Outcome, atom: No
             f"Within a row the outcome follows the treatment, so `{atom.text}` is a result of the first "
             f"treatment. Use baseline(lag({inner.source}))."
         )
+    for lag in unfilled_lags(atom, protocol.main.response):
+        if copies.cohort.find(partial(_starts_within, lag.options[0]))[0]:
+            raise DesignError(
+                f"`{lag.text}` has no value where follow-up starts on someone's first row, and a 0 would "
+                "pass for a real one. Give it fill=, or let nobody start there."
+            )
     if set(inner.columns) & (own - {original_time}):
         raise DesignError(
             f"`{atom.text}` takes the history of a column that only the copies have. Write it without that."
@@ -184,6 +192,14 @@ def _check_column(protocol: Protocol, copies: Copies, outcome: Outcome, atom: No
         raise DesignError(
             f"`{atom.text}` changes during follow-up, so a strategy cannot hold it fixed. Use {remedy}."
         )
+
+
+def _starts_within(n_rows: int, part: Partition) -> Array:
+    """The first rows of copies that start within their person's first rows."""
+    own = as_copies(part)
+    return np.asarray(
+        part.is_first() & (own.original.cum(np.ones(len(own.original)))[own.made.origin] <= n_rows)
+    )
 
 
 def _check_confounders(protocol: Protocol, copies: Copies, outcome: Outcome) -> list[Note]:

@@ -13,10 +13,12 @@ from counterpoise.data.stores import hash_ids, mix
 from counterpoise.errors import EXAMPLE, DesignError, count
 from counterpoise.formula.expression import Node
 from counterpoise.formula.sample import Sample
+from counterpoise.formula.terms import Formula
 from counterpoise.models.fitted import Fitted
+from counterpoise.models.roles import FIXED
 from counterpoise.notes import Note, setting
 from counterpoise.protocol.ledger import Ledger
-from counterpoise.protocol.links import Exits, count_exits, strongest_link
+from counterpoise.protocol.links import Exits, compared_variables, count_exits, strongest_link
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.result import Array
@@ -40,7 +42,7 @@ def unmodelled_exits(ledger: Ledger, counted: Sample, event: Node | None, part: 
     """Who is seen no more although no model says why, to be judged by their last row."""
     rows = _goes_on(ledger, counted, event, part)
     for fitted in ledger.dropouts:
-        rows &= ~fitted.sample.uses(part)
+        rows &= ~fitted.happens(part)
     seen = ~np.isin(ledger.status(part), (Status.GAP, Status.MISSING_VALUE))
     return Exits(rows, rows & ~part.lead(seen, False), part.rows.time)
 
@@ -148,6 +150,27 @@ def doubt_assumed_ends(protocol: Protocol, outcome: Outcome) -> list[Note]:
         "estimate is biased. With a row for each person and period, fit `dropout(...) ~ ...` and multiply "
         "in its censoring weights. To assume that it is harmless, "
         f"{setting(outcome.request.function, leaving='random')}."
+    )
+    return [Note(text, "follow-up", "problem")] if link else []
+
+
+def doubt_late_entry(protocol: Protocol, outcome: Outcome, held: Formula) -> list[Note]:
+    """A problem if late entrants differ from those whom they join, in a covariate that is not held."""
+    ledger, first = protocol.ledger, int(np.flatnonzero(protocol.time_zeros)[0])
+
+    def entries(part: Partition) -> Exits:
+        rows = outcome.counted.uses(part) & (part.rows.time > first)
+        return Exits(rows, rows & ledger.starts(part), part.rows.time)
+
+    roles = protocol.roles(variable.node for variable in compared_variables(protocol, outcome))
+    ignored = [
+        node for node, role in roles.items() if role not in FIXED or set(node.columns) <= set(held.columns)
+    ]
+    sizes = count_exits(protocol.cohort, entries)
+    link = sizes[0] and strongest_link(protocol, outcome, entries, sizes, ignored)
+    text = (
+        f"Late entrants differ from those whom they join in {link}, so they cannot stand in for them. Hold "
+        "that in the model of cp.msm, or study each of its levels with by=."
     )
     return [Note(text, "follow-up", "problem")] if link else []
 

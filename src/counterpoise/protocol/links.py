@@ -46,7 +46,7 @@ def strongest_link(
 ) -> str | None:
     """In words, the variable on which exits depend most clearly; None if they depend largely on none."""
     n_exits, n_rows = sizes
-    variables, sample = _variables(protocol, outcome), outcome.counted
+    variables, sample = compared_variables(protocol, outcome), outcome.counted
     kept = _MOST_ROWS / np.maximum([n_rows - n_exits, n_exits], 1)
 
     def sampled(part: Partition) -> Array:
@@ -86,7 +86,7 @@ def strongest_link(
     return f"{name} (a standardised difference of {size:.2f})"
 
 
-def _variables(protocol: Protocol, outcome: Outcome) -> list[Variable]:
+def compared_variables(protocol: Protocol, outcome: Outcome) -> list[Variable]:
     """The treatment first, then its history, the outcome, and the variables of every model."""
     cohort, treatment, found = protocol.cohort, protocol.treatment, []
     if treatment is not None:

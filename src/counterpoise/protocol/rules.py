@@ -16,7 +16,7 @@ from counterpoise.formula.expression import Node, parse_expression
 from counterpoise.protocol.ledger import Ledger
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.protocol.strategies import arm_of, course_of
-from counterpoise.reading.values import Value
+from counterpoise.reading.values import Labels, Value, Values
 from counterpoise.result import Array
 
 FREE = -1  # in place of an arm, where a rule prescribes none
@@ -74,7 +74,22 @@ class _Conditional(Rule):
 
 def truth_of(condition: Node, ledger: Ledger, part: Partition) -> Array:
     """A condition on every row: 1, 0 or NaN. Stand-ins for missing values decide nothing."""
-    return Scope(part, Context(ledger.decisions[0].sample.context.codings)).truth(condition)
+    fitted, given = ledger.decisions[0], dict[Node, Values]()
+    scope = Scope(part, Context(fitted.sample.context.codings), given)
+    for lag in unfilled_lags(condition, fitted.response.node):
+        values, unknown = scope.value(lag), part.cum(np.ones(len(part))) <= lag.options[0]
+        given[lag] = (
+            Labels(np.where(unknown, -1, values.codes), values.levels)
+            if isinstance(values, Labels)
+            else np.where(unknown, np.nan, values)
+        )
+    return scope.truth(condition)
+
+
+def unfilled_lags(node: Node, treatment: Node) -> list[Node]:
+    """The lags that have no value before the first row. Treatment and totals start from 0."""
+    lags = (own for own in node.walk() if own.op == "lag" and own.options[1] is None)
+    return [own for own in lags if own.args[0].op != "cum" and not set(own.columns) <= set(treatment.columns)]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

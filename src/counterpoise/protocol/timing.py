@@ -5,6 +5,7 @@ from __future__ import annotations
 from counterpoise.data.status import Status
 from counterpoise.errors import EXAMPLE, DesignError, code, count
 from counterpoise.formula.expression import Node, column, parse_expression, quote
+from counterpoise.formula.sample import Sample
 from counterpoise.models.roles import Role
 from counterpoise.notes import Note, setting
 from counterpoise.protocol.ledger import LOSS_AFTER, LOSS_BEFORE, TREATMENT
@@ -47,6 +48,8 @@ def check_order(protocol: Protocol, outcome: Outcome) -> None:
             _check_rows_at_risk(protocol, source, outcome)
         elif outcome.kind == "event":
             _check_no_loss_after_event(protocol, source, outcome)
+        if source.stage != TREATMENT and outcome.request.competing is not None:
+            _check_loss_is_not_competing(protocol, source, outcome.request.competing, outcome.counted)
         if not source.timing_stated:
             _check_lost_rows_are_empty(protocol, source, outcome)
 
@@ -133,6 +136,20 @@ def _check_no_loss_after_event(protocol: Protocol, source: Source, outcome: Outc
         raise DesignError(
             f"The model of `{source.response.text}` includes {count(n, 'row')} with the event{EXAMPLE}. "
             f"Nobody is lost after their event: fit it with {remedy}.",
+            example,
+        )
+
+
+def _check_loss_is_not_competing(protocol: Protocol, source: Source, competing: Node, sample: Sample) -> None:
+    fitted = source.fitted
+    n, example = protocol.cohort.find(
+        lambda part: fitted.happens(part) & (sample.scope(part).number(competing) == 1)
+    )
+    if n:
+        raise DesignError(
+            f"On {count(n, 'row')}{EXAMPLE}, the competing event `{competing.text}` also counts as a loss "
+            f"(`{source.response.text}`), whose weights remove it. For the risk with it present, take it "
+            "out of that model. For the risk with it removed, leave competing= out.",
             example,
         )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,24 +36,33 @@ class World:
     has_covariates: bool
     starts: tuple[Node, ...] = ()  # values at a copy's start, which may read its person's earlier rows
 
+    def is_steady(self, design: Design, courses: Sequence[Array]) -> bool:
+        """Whether each person's predictors are the same at every time, so that only their slopes change."""
+        atoms = {atom for product in design.predictors for factor, _ in product for atom in factor.atoms}
+        moving = any(
+            atom.op not in ("column", "baseline") or design.times.name in atom.current_columns
+            for atom in atoms
+        )
+        return not (moving or self.by_time or self.ageing or design.shifts or np.ptp(courses, axis=1).any())
+
     def rows(self, design: Design, part: Partition, people: Array, course: Array, times: Array) -> Matrix:
-        """The predictors at some times, had these people followed a course."""
-        first, n_times = part.first_rows[people], len(part.times)
+        """The predictors at a run of times, had these people followed a course."""
+        first, n_times = part.first_rows[people], int(times[-1]) + 1
 
         def stored(name: str) -> Array:
             if name in self.by_time:
-                return np.repeat(self.by_time[name], len(people))
+                return np.repeat(self.by_time[name][:n_times], len(people))
             if name not in self.ageing:
                 return np.tile(part.fetch(name)[first], n_times)
             start = part.fetch(name)[first] - self.ageing[name][part.rows.time[first]]
-            return np.asarray((start + self.ageing[name][:, None]).ravel())
+            return np.asarray((start + self.ageing[name][:n_times, None]).ravel())
 
-        made = made_up(part.times, np.full(n_times, len(people)), part.levels, stored)
+        made = made_up(part.times, (np.arange(len(part.times)) < n_times) * len(people), part.levels, stored)
         given, own = self.response.set_to(course[made.rows.time]), design.sample.scope(part)
         for node in self.starts:
             given[node] = part.remember(design, node, partial(own.value, node))[np.tile(first, n_times)]
         scope = Scope(made, design.sample.context, given)
-        matrix = design.build(scope, made.rows.where(np.isin(made.rows.time, times)))
+        matrix = design.build(scope, made.rows.where(made.rows.time >= times[0]))
         if not np.isfinite(matrix.dense).all():
             raise DesignError(
                 "A baseline covariate of the outcome model is missing for someone who was lost. Fill it in."

@@ -29,7 +29,7 @@ def protocol_table(scheme: Scheme, main: Estimated | None) -> Table:
     ends += ["the event"] if outcome and outcome.is_hazard else []
     ends += ["the competing event"] if outcome and outcome.request.competing else []
     rows["Follow-up"] = f"From time zero, for up to {count(len(times), 'row')}" + (
-        f", or until {', or '.join(ends)}." if ends else "."
+        f", or until the first of: {'; '.join(ends)}." if ends else "."
     )
     rows["Outcome"] = "None was given."
     analysis = "Inverse probability weighting."
@@ -82,7 +82,7 @@ def _of_trials(copies: Copies, trials: Trials, treatment: str, whom: str) -> dic
         if trials.per_protocol
         else f"{start} (arm 1), or do not (arm 0)."
     )
-    adjusted = "weights" if copies.first_weighted else "the outcome model"
+    adjusted = "weights adjust" if copies.first_weighted else "the outcome model adjusts"
     effect = "per-protocol" if trials.per_protocol else "intention-to-treat"
     return {
         "Eligibility": f"{whom}, on each row where {trials.eligible.text}.",
@@ -90,7 +90,7 @@ def _of_trials(copies: Copies, trials: Trials, treatment: str, whom: str) -> dic
         + (f" A deviation is excused where {trials.excused.text}." if trials.excused else ""),
         "Assignment": "Each eligible row is cloned into both arms."
         if trials.grace
-        else f"By the treatment on that row, with confounding adjusted for by {adjusted}.",
+        else f"By the treatment on that row, and {adjusted} for confounding.",
         "Time zero": "Each eligible row starts a trial, so a person can be in many.",
         "Contrast": (
             f"The {effect} effect, over "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Scheme:
     objection: str | None = None  # why these weights may be judged, but not used
     copies: Copies | None = None  # if the weights are those of clones or trials
     original: Scheme | None = None  # and then the weights of the user's own rows
+    fully_weighted: Callable[[], Scheme] | None = None  # if the first decision is left to the outcome model
 
     @property
     def cohort(self) -> Cohort:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -127,15 +129,22 @@ def trials(
         conditions=conditions,
         first_weighted=baseline == "weights",
     )
-    takes_first = (estimand, baseline) == ("ATE", "weights")
-    terms = [
-        CopiedFactor(factor, TREATMENT, where_prescribed if takes_first else _where_prescribed_later)
-        for factor in treatments
-    ]
-    if (estimand, baseline) == ("ATT", "weights"):
-        terms += [CopiedFactor(Tilted(factor.fitted), TREATMENT, Partition.is_first) for factor in treatments]
     method = f"Weights of sequential trials of `{protocol.main.response.text}` ({analysis.replace('_', ' ')})"
-    return CopiedWeights(scheme_on(scheme, copies, [*terms, *losses], method, remarks))
+    later = [CopiedFactor(factor, TREATMENT, _where_prescribed_later) for factor in treatments]
+    factors = [CopiedFactor(factor, TREATMENT, where_prescribed) for factor in treatments]
+    if estimand == "ATT":
+        factors = [
+            *later,
+            *(CopiedFactor(Tilted(own.fitted), TREATMENT, Partition.is_first) for own in treatments),
+        ]
+    weighted = partial(
+        scheme_on, scheme, replace(copies, first_weighted=True), [*factors, *losses], method, remarks
+    )
+    if baseline == "weights":
+        return CopiedWeights(weighted())
+    return CopiedWeights(
+        replace(scheme_on(scheme, copies, [*later, *losses], method, remarks), fully_weighted=weighted)
+    )
 
 
 def _where_prescribed_later(part: Partition) -> Array:
@@ -157,11 +166,12 @@ def _check_starts(protocol: Protocol, copier: Trials) -> list[Note]:
 
     sizes, *found = cohort.total(survey)
     faults = (
-        f"{text} is missing on {{}}. Fill in those cells, or say what they mean with missing().",
+        f"{text} is missing on {{}}. Fill in those cells, or say what they mean with missing(). A lag has "
+        "no value on a first row: add `and not first()`, or give it fill=.",
         f"{text} holds on {{}}, where no decision is modelled, so no trial can start there. Exclude them, "
         f"as with `lag({protocol.main.response.source}) == 0`.",
         "Some people skip a time before {}, so `followup` would not count time. Add the missing rows, or "
-        'pass gaps="drop" to cp.fit.',
+        'pass gaps="censor" to cp.fit.',
     )
     for fault, (n, example) in zip(faults, map(tally, found), strict=True):
         if n:
