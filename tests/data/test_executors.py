@@ -77,12 +77,58 @@ def single(data, executor):
     ]
 
 
+def with_deaths(executor):
+    table = cp.simulate(700, times=3, outcome="event", censoring=True, competing=True, seed=6)
+    model = cp.fit("a ~ t + l + lag(a) + age + sex", table, **PANEL, executor=executor)
+    return cp.weigh(model) * cp.weigh_censoring(cp.fit("lost ~ l + a", model))
+
+
+def clones(data, executor):
+    weights = with_deaths(executor)
+    cloned = cp.clone(weights, [cp.start_when("l > 0", grace=1), cp.shift_odds(2), "never"])
+    result = cp.msm("event ~ strategy + t + age", cp.truncate(cloned), family="binomial", competing="died")
+    return [
+        cloned,
+        cp.balance(cloned),
+        cp.flow(result),
+        cp.risk_curves(result),
+        cp.kaplan_meier(cloned, event="event", competing="died", by="sex"),
+        cp.effect(cp.clone(weights), "event", competing="died", adjust="l + age"),
+    ]
+
+
+def trials(data, executor):
+    weights = with_deaths(executor)
+    adhering = cp.trials(weights, "lag(a) == 0", follow=2, excused="l > 1")
+    starting = cp.trials(weights, analysis="intention_to_treat", estimand="ATT")
+    formula = "event ~ arm + followup + trial + baseline(l)"
+    result = cp.msm(formula, adhering, family="binomial", competing="died")
+    return [
+        adhering.largest(),
+        cp.balance(adhering),
+        cp.flow(result),
+        cp.risk_curves(result),
+        cp.effect(starting, "event", competing="died"),
+    ]
+
+
+def competing(data, executor):
+    table = people(1500).with_columns(d=pl.col("y").abs().round(1), status=pl.int_range(pl.len()) % 3)
+    weights, death = cp.weigh(cp.fit("a ~ x + z", table, executor=executor)), "status == 2"
+    return [
+        cp.kaplan_meier(weights, "d", "status == 1", competing=death),
+        cp.risk_curves(
+            cp.msm("I(status == 1) ~ a + x", weights, family="cox", duration="d", competing=death)
+        ),
+    ]
+
+
 @cache
 def in_one_piece(analysis, data):
     return analysis(data, None)
 
 
-@pytest.mark.parametrize("analysis", [repeated, survival, single])
+@pytest.mark.parametrize("analysis", [repeated, survival, single, clones, trials, competing])
 def test_every_executor_agrees(months, executor, analysis):
     for found, expected in zip(analysis(months, executor), in_one_piece(analysis, months), strict=True):
         same_tables(found, expected)
