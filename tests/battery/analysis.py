@@ -7,7 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import polars as pl
-from battery.studies import HORIZON, TRIM, Study
+from battery.studies import HORIZON, PERIODS, TRIM, Study
 
 import counterpoise as cp
 
@@ -162,16 +162,41 @@ def kaplan_meier(study, weights):
     return _risks_by_duration(cp.kaplan_meier(weights, "years", "y", times=[HORIZON]))
 
 
+def clones(study, weights):
+    return cp.effect(cp.clone(weights), "y", **_stated(study)).table
+
+
+def clones_msm(study, weights):
+    family = "gaussian" if study.outcome == "continuous" else "binomial"
+    result = cp.msm("y ~ C(t) * strategy", cp.clone(weights), family=family, **_stated(study))
+    return _risks(cp.risk_curves(result)) if study.has_event else cp.contrast(result).table
+
+
+def clones_doubly_robust(study, weights):
+    return cp.effect(cp.clone(weights), "y", adjust="a * (x + s)", **_stated(study)).table
+
+
+def trials(study, weights):
+    """Only the trial from time zero has the study's truth, so it is the only one."""
+    emulated = cp.trials(weights, "period == 0", follow=PERIODS)
+    return cp.effect(emulated, "y", **_stated(study)).table
+
+
 class Estimator(NamedTuple):
     """One way from weights to an answer."""
 
     run: Callable  # (study, weights) -> `estimate` and `std_error` for treated, untreated and the difference
     suits: Callable  # study -> whether it is meant for this layout and outcome
     plain: bool = True  # whether it comes down to weighted means or risks, which can be redone by hand
+    copies: bool = False  # whether it clones people, or enters them in trials
 
 
 def _one_mean(study):
     return study.decides_once and not study.has_event
+
+
+def _is_long(study):
+    return study.is_long
 
 
 ESTIMATORS = {
@@ -181,4 +206,8 @@ ESTIMATORS = {
     "pooled_logistic": Estimator(pooled_logistic, lambda study: study.has_event and study.is_long),
     "cox": Estimator(cox, lambda study: study.has_event, plain=False),
     "kaplan_meier": Estimator(kaplan_meier, lambda study: study.outcome == "duration"),
+    "clones": Estimator(clones, lambda study: study.outcome != "duration", copies=True),
+    "clones_msm": Estimator(clones_msm, _is_long, copies=True),
+    "clones_doubly_robust": Estimator(clones_doubly_robust, _is_long, plain=False, copies=True),
+    "trials": Estimator(trials, _is_long, copies=True),
 }

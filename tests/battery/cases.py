@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from battery.analysis import ESTIMATORS, Analysis
-from battery.invariance import REWRITES, estimates, swap, unswap
+from battery.invariance import REWRITES, estimates, swap, swapped_arms, unswap
 from battery.studies import FACTORS, Study, observe, truth
 
 import counterpoise as cp
@@ -19,7 +19,10 @@ import counterpoise as cp
 PINNED = Path(__file__).with_name("refused.txt")
 PEOPLE, PEOPLE_FOR_REWRITES = 10_000, 1500
 Z_LIMIT, TOLERANCE = 4, 1e-6
+CUT_POINT_TOLERANCE = 2e-3  # swapping the arms moves a person who is on a cut point to the next subclass
 CORE = [Study(*levels) for levels in product(FACTORS["layout"], FACTORS["outcome"]) if Study(*levels).exists]
+ON_ROWS = [name for name, estimator in ESTIMATORS.items() if not estimator.copies]
+ON_COPIES = [name for name, estimator in ESTIMATORS.items() if estimator.copies]
 COMPLICATIONS = [(name, level) for name in list(FACTORS)[2:] for level in FACTORS[name][1:]]
 
 
@@ -49,6 +52,12 @@ def grounds_for_refusal(case):
         and study.design != "ATE",
         "adjust= is limited to one row per person, and to the ATE, ATT or ATC from cp.weigh": is_adjusted
         and (study.is_long or study.design in ("ATO", "match", "subclasses")),
+        "Clones and trials need the default weights of cp.weigh": ESTIMATORS[case.estimator].copies
+        and study.design not in ("ATE", "trim"),
+        "On clones, adjust= needs everyone to start together": case.estimator == "clones_doubly_robust"
+        and study.entry == "delayed",
+        "A clone must be treated on entry, where there is no decision": case.estimator.startswith("clones")
+        and (study.who, study.entry) == ("schedule", "delayed"),
         "Matching and subclasses take no sampling weights": study.sampling == "weighted"
         and study.design in ("match", "subclasses"),
         "Rows follow an event, and its kind is not stated": study.outcome == "kept_unstated",
@@ -62,14 +71,14 @@ def grounds_for_refusal(case):
     return [reason for reason, holds in grounds.items() if holds]
 
 
-def _cases(*complications):
-    """Every layout and outcome with these complications, under every estimator that suits it."""
+def _cases(*complications, estimators=ON_ROWS):
+    """Every layout and outcome with these complications, under each of the estimators that suits it."""
     studies = [Study(core.layout, core.outcome, **dict(complications)) for core in CORE]
     return [
         Case(study, name)
         for study in studies
-        for name, estimator in ESTIMATORS.items()
-        if study.exists and estimator.suits(study)
+        for name in estimators
+        if study.exists and ESTIMATORS[name].suits(study)
     ]
 
 
@@ -88,12 +97,21 @@ def _plain():
 
 
 def full_cross():
-    """Layout, outcome and estimator crossed with each complication, and some cases for each pair of them."""
+    """Layout, outcome and estimator crossed with each complication, and some cases for each pair of them.
+
+    Each estimator on copies meets each complication in four of the layouts and outcomes.
+    """
     pairs = [pair for pair in combinations(COMPLICATIONS, 2) if pair[0][0] != pair[1][0]]
     cases = [
         *_plain(),
         *(case for complication in COMPLICATIONS for case in _cases(complication)),
         *(case for pair in pairs for case in _some(_cases(*pair), 2)),
+        *(
+            case
+            for complication, name in product(COMPLICATIONS, ON_COPIES)
+            for case in _some(_cases(complication, estimators=[name]), 4)
+        ),
+        *(case for pair in pairs for case in _some(_cases(*pair, estimators=ON_COPIES), 1)),
     ]
     return list(dict.fromkeys(cases + AWKWARD))
 
@@ -101,7 +119,11 @@ def full_cross():
 def quick_sample():
     """Part of the full cross, with every level of every factor."""
     some = [case for complication in COMPLICATIONS for case in _some(_cases(complication), 3)]
-    return list(dict.fromkeys([*_cases(), *some, *AWKWARD]))
+    copied = [
+        *(case for name in ON_COPIES for case in _some(_cases(estimators=[name]), 1)),
+        *(case for own in COMPLICATIONS for case in _some(_cases(own, estimators=ON_COPIES), 1)),
+    ]
+    return list(dict.fromkeys([*_cases(), *some, *copied, *AWKWARD]))
 
 
 @cache
@@ -192,7 +214,8 @@ def _check_rewrites(verdict):
         if found is None:
             continue
         gap = np.abs(found - expected).max()
-        if gap <= TOLERANCE:
+        moves_cuts = study.design == "subclasses" and rewrite is swapped_arms
+        if gap <= (CUT_POINT_TOLERANCE if moves_cuts else TOLERANCE):
             verdict.agreed.append(rewrite.__name__)
         else:
             verdict.wrong.append(f"{rewrite.__name__} moved the estimate by {gap:.2g}")

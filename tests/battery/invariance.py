@@ -64,6 +64,8 @@ def _saved(weights):
 
 
 def saved_and_given_back(analysis, estimator):
+    if estimator.copies:
+        return None  # copies need the models' probabilities, which saved weights do not hold
     if analysis.study.outcome == "kept_stated":
         return None  # kind="event" refits the weight models, so the saved weights are not those used
     # Multiplying can refit a loss model to those who are left, so factors are read off the running product.
@@ -81,6 +83,8 @@ def saved_and_redone_by_hand(analysis, estimator):
     study = analysis.study
     if not estimator.plain or study.outcome == "kept_stated":
         return None
+    if estimator.copies and study.entry == "delayed":
+        return None  # a late entrant's numerator starts at entry in the saved weights, and not in the copies'
     rows = analysis.data.with_columns(
         weight=_saved(analysis.weights()), dose=pl.col("a").cum_sum().over("id")
     )
