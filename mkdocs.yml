@@ -25,12 +25,12 @@ nav:
       - when-to-start.md
       - target-trials.md
   - How to:
+      - how-to/records.md
       - how-to/state-the-study.md
       - how-to/read-a-model.md
       - how-to/censoring-and-survival.md
       - how-to/choose-a-model.md
       - how-to/other-designs.md
-      - how-to/wide-data.md
       - how-to/large-cohorts.md
       - how-to/from-r.md
   - Reference:

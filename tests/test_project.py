@@ -27,6 +27,7 @@ LAYERS = [
     "data",
     "formula",
     "engine",
+    "records",
     "models",
     "explain",
     "protocol",

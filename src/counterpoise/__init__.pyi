@@ -13,6 +13,7 @@ from .effects.joint import joint_test
 from .effects.kaplan_meier import kaplan_meier
 from .effects.means import Effect
 from .effects.msm import Msm, msm
+from .effects.pooling import pool
 from .effects.risk_curves import risk_curves
 from .effects.sensitivity import Sensitivity, sensitivity
 from .errors import (
@@ -34,6 +35,9 @@ from .models.given import from_coefficients
 from .models.model import Model
 from .protocol.rules import Rule, shift_odds, start_when, treat_when
 from .reading.files import DataFile
+from .records.imputation import impute
+from .records.periods import periods
+from .records.wide import from_wide
 from .reporting.report import Report, report
 from .result import Table
 from .selection.compare import Comparison, compare
@@ -92,6 +96,8 @@ __all__ = [
     "flow",
     "from_coefficients",
     "from_values",
+    "from_wide",
+    "impute",
     "intercepts",
     "joint_test",
     "kaplan_meier",
@@ -99,6 +105,8 @@ __all__ = [
     "msm",
     "odds_ratios",
     "overlap",
+    "periods",
+    "pool",
     "positivity",
     "recenter",
     "report",

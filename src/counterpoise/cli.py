@@ -180,15 +180,15 @@ def run(
     temp_dir
         Where to keep the private copy of a streamed cohort.
     """
-    from counterpoise.command import analysis, executors, outputs
+    from counterpoise.command import analysis, cohorts, executors, outputs
 
     study, text = _study(file, quick, reading)
     with executors.executor_for(scheduler, workers, temp_dir) as executor:
-        cohort = analysis.open_study(study, file.parent, executor)
-        inputs = [file, *cohort.source.paths]
+        opened = cohorts.open_study(study, file.parent, executor)
+        inputs = [file, *opened[0].source.paths]
         outputs.check_destination(out, inputs, file.parent / study.data)
-        _say(*cohort.source.notes)
-        report = analysis.run_study(study, cohort, text)
+        _say(*opened[0].source.notes)
+        report = analysis.run_study(study, opened, text)
         written = outputs.write_outputs(report, out, inputs, outputs.Wanted(weights_csv, tables, plots))
         print(f"\n{report!r}\n")
     _say(f"Wrote {', '.join(dict.fromkeys(name.split('/')[0] for name in written))} to {out}")
@@ -204,13 +204,13 @@ def check(file: Path, /, *, quick: Quick = _NO_OPTIONS, reading: Reading = _AS_F
     file
         A study file (.toml), or a data file with --treatment.
     """
-    from counterpoise.command import analysis
+    from counterpoise.command import analysis, cohorts
 
     study, text = _study(file, quick, reading)
-    cohort = analysis.open_study(study, file.parent, None)
-    _say(*cohort.source.notes)
+    opened = cohorts.open_study(study, file.parent, None)
+    _say(*opened[0].source.notes)
     _say(
-        *analysis.describe_design(analysis.run_study(study, cohort, text)),
+        *analysis.describe_design(analysis.run_study(study, opened, text)),
         "The study is valid, and will run.",
     )
 

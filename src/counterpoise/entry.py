@@ -109,6 +109,8 @@ def recorded(function: Callable[P, T]) -> Callable[P, T]:
 
 def remake(result: T, change: Callable[[Any], Any]) -> T:
     """A result made again, with `change` applied to whatever it was made from, at any depth."""
+    if type(result) in (list, tuple):
+        return cast(T, [remake(own, change) for own in cast(list[Any], result)])
     changed = change(result)
     call = getattr(result, "_call", None)
     if changed is not result or not isinstance(call, Call):

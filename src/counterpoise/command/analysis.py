@@ -3,53 +3,20 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 import counterpoise as cp
 from counterpoise.command.schema import DEFAULTS, LEARNERS, SHARED, Study
-from counterpoise.data.cohort import Cohort, Enrolment, open_cohort
+from counterpoise.data.cohort import Cohort
 from counterpoise.errors import OptionError, count
-from counterpoise.formula.expression import is_comparison, parse_expression
-from counterpoise.formula.terms import parse_formula
-from counterpoise.models.enrolment import columns_of
 from counterpoise.models.model import fit_of
+from counterpoise.reporting.contents import worst_balance
 from counterpoise.result import Result
 from counterpoise.weighting.balancing import BALANCING
 
 _WEIGHING = ("ipw", *BALANCING)
-
-
-def open_study(study: Study, folder: Path, executor: Any) -> Cohort:
-    """Read the study's columns once, for all its models."""
-    names: list[str | None] = [
-        study.sampling_weights,
-        *columns_of(Enrolment(**study.options(*Enrolment._fields))),
-    ]
-    for section in (study.treatment, *study.also, *study.censoring, *study.compare.values()):
-        names += [*parse_formula(section.formula).columns, section.sampling_weights]
-        names += parse_expression(section.at_risk).columns if section.at_risk else []
-        if isinstance(section.stabilize, str):
-            names += parse_formula(section.stabilize.rpartition("~")[2], response=False).columns
-    if study.outcome:
-        names += parse_formula(study.outcome.formula).columns
-    for other in filter(None, (study.outcome, study.effect, study.kaplan_meier, study.from_values)):
-        names += other.options("duration", "cluster", "by", "values").values()
-        # A comparison's columns are read when it is used.
-        names += [
-            text
-            for text in other.options("outcome", "event", "competing").values()
-            if not is_comparison(text)
-        ]
-    if study.clone or study.trials:  # these columns are the copies' own
-        names = [
-            name
-            for name in names
-            if name not in (("strategy",) if study.clone else ("arm", "trial", "followup"))
-        ]
-    file = cp.DataFile(folder / Path(study.data).expanduser(), **study.keywords_of(cp.DataFile))
-    return open_cohort(file, study.id, study.time, [name for name in names if name is not None], executor)
 
 
 def _learner(name: str, kind: str = "Classifier") -> Any:
@@ -64,6 +31,8 @@ def _learner(name: str, kind: str = "Classifier") -> Any:
 
 def _model(study: Study, section: Any, data: Cohort | cp.Model) -> cp.Model:
     options = study.options(*SHARED, *DEFAULTS) | section.keywords_of(cp.fit)
+    if isinstance(data, Cohort):
+        options["time"] = data.time
     if section.method in _WEIGHING:
         del options["method"]
     elif section.method in LEARNERS:
@@ -128,8 +97,8 @@ def _copied(study: Study, weights: cp.Weights) -> cp.Weights:
     )
 
 
-def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
-    """Fit, weigh, estimate and gather the report."""
+def _analyse(study: Study, cohort: Cohort) -> tuple[cp.Model, cp.Weights, list[Any], list[Result]]:
+    """Fit, weigh and estimate. Return the treatment model, the weights, the effects and any other results."""
     extras = list[Result]()
     model = _model(study, study.treatment, cohort)
     if study.search:
@@ -166,21 +135,31 @@ def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
         effects += [cp.contrast(result, **own.options()) for own in study.contrast]
         effects += [cp.risk_curves(result, **study.risk_curves.options())] if study.risk_curves else []
         effects.append(result)
-        extras += [
-            cp.joint_test(result, **own.keywords_of(cp.joint_test))
-            for own in study.joint_test
-            if own.of == "outcome"
-        ]
     elif any(own.of == "outcome" for own in study.joint_test):
         raise OptionError('A [[joint_test]] with of = "outcome" needs an [outcome]. Add one.')
     if study.effect:
         learner = {"learner": _learner(study.effect.learner, "Regressor")} if study.effect.learner else {}
         effects.append(cp.effect(weights, **study.effect.options() | learner))
     effects += [cp.kaplan_meier(weights, **study.kaplan_meier.options())] if study.kaplan_meier else []
-    subject = effects[0] if effects else weights
+    return model, weights, effects, extras
 
+
+def run_study(study: Study, cohorts: Sequence[Cohort], text: str) -> cp.Report:
+    """Analyse the cohort or each imputation of it, and gather the report."""
+    models, weights, each, others = zip(*(_analyse(study, own) for own in cohorts), strict=True)
+    effects: list[Any] = [cp.pool(own) if len(own) > 1 else own[0] for own in zip(*each, strict=True)]
+    model, extras, subject = models[0], others[0], effects[0] if effects else weights[0]
+    extras += [
+        cp.joint_test(result, **own.keywords_of(cp.joint_test))
+        for result in effects
+        if isinstance(result, cp.Msm)
+        for own in study.joint_test
+        if own.of == "outcome"
+    ]
     extras += [cp.odds_ratios(model, **own.options()) for own in study.odds_ratios]
-    asked = {"common_slope_test": model, "calibration": model, "balance": weights, "sensitivity": subject}
+    if study.balance or (len(cohorts) > 1 and not effects):
+        extras.append(worst_balance(weights, **study.balance.options() if study.balance else {}))
+    asked = {"common_slope_test": model, "calibration": model, "sensitivity": subject}
     extras += [
         getattr(cp, name)(of, **getattr(study, name).options())
         for name, of in asked.items()

@@ -52,7 +52,7 @@ def keys_of(function: Callable[..., Any], *without: str) -> dict[str, Any]:
     """A function's parameters as fields, apart from the results and tables that earlier steps supply."""
     hints, fields = get_type_hints(function), {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if name not in ("data", "model", "weights", "result", "path", "executor", *without):
+        if name not in ("data", "records", "model", "weights", "result", "path", "executor", *without):
             needed = parameter.default is inspect.Parameter.empty
             fields[name] = (_as_toml(hints[name]), ...) if needed else (_as_toml(hints[name]) | None, None)
     return fields
@@ -101,6 +101,10 @@ Study: Any = _section(
         "title": (str | None, None),
         **{name: field for name, field in keys_of(cp.fit).items() if name in (*SHARED, *DEFAULTS)},
         **keys_of(cp.DataFile),
+        "imputation": (str | None, None),
+        "wide": _optional(cp.from_wide, "id", "time"),
+        "periods": _optional(cp.periods, "id"),
+        "impute": _optional(cp.impute, "id", "time"),
         "treatment": (_treatment, ...),
         "also": _repeated(_treatment),
         "censoring": _repeated(_model(cp.weigh_censoring, "family", values=(str | None, None))),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from counterpoise.errors import DataError, printable
 from counterpoise.formula.expression import quote
 from counterpoise.reading.files import DataFile, open_source
 from counterpoise.reading.values import label_number, show
+from counterpoise.records.wide import numbered_columns
 from counterpoise.simulation import simulate
 
 _USUAL_NAMES = {
@@ -67,6 +69,20 @@ def draft_study(file: DataFile, out: Path) -> None:
                 not table.select((pl.nth(names.index(name)).n_unique().over(guess["id"]) > 1).any()).item()
             )
         )
+    stems = [] if is_long else _wide_stems(names)
+    if stems:
+        repeated = numbered_columns(binary)
+        binary = [stem for stem in stems if stem in repeated] + binary
+        guess |= {
+            "time": "t",
+            "treatment": next((stem for stem in stems if stem.casefold() in _USUAL_NAMES["treatment"]), None),
+        }
+    wide = (
+        f"\n# These variables seem to have a column for each visit.\n[wide]\nstems = {toml(stems)}\n"
+        if stems
+        else ""
+    )
+    is_long = is_long or bool(stems)
     treatment = quote(guess["treatment"] or next(iter(binary), "treatment"))
     mark, time = "" if is_long else "# ", quote(guess["time"] or "t")
 
@@ -101,8 +117,8 @@ def draft_study(file: DataFile, out: Path) -> None:
 # With several rows for each person, name the person and the visit.
 {mark}id = {toml(guess["id"] or "id")}
 {mark}time = {toml(guess["time"] or "t")}
-# missing = "error"  # or "drop", or "indicator"
-
+# missing = "error"  # or "drop", "carry" or "indicator"
+{wide}
 [treatment]
 # The treatment here is a guess. Add the confounders to the right of ~, as in
 #   x + C(category) + age * sex + bs(weight, df=4){printable(over_time)}
@@ -119,6 +135,21 @@ formula = {toml(f"{treatment} ~ {f'C({time}) + lag({treatment})' if is_long else
 # family = "gaussian"  # or binomial, poisson, cox
 """
     write_new({out: text.encode()})
+
+
+def _wide_stems(names: list[str]) -> list[str]:
+    """The stems of a wide table: at least two, which have the same run of numbers."""
+    numbered = {
+        stem: frozenset(own)
+        for stem, own in numbered_columns(names).items()
+        if len(own) > 1 and stem not in names
+    }
+    usual = Counter(numbered.values()).most_common(1)
+    return (
+        [stem for stem, own in numbered.items() if len(own & usual[0][0]) > 1]
+        if usual and usual[0][1] > 1
+        else []
+    )
 
 
 def example_files(name: str, folder: Path) -> dict[Path, bytes]:

@@ -215,6 +215,14 @@ class Partition:
             held[step.people] = values[step.rows]
         return led
 
+    def last_known(self, known: Array) -> Array:
+        """For each row, its person's latest row so far that is known; failing that, their first."""
+        held, latest = self.first_rows.copy(), np.empty(len(self), dtype=np.intp)
+        for step in self.rows.steps:
+            own = np.where(known[step.rows], np.arange(step.rows.start, step.rows.stop), held[step.people])
+            held[step.people] = latest[step.rows] = own
+        return latest
+
     def per_person(self, values: Array) -> Array:
         """On each row, its person's total over all their rows."""
         return np.asarray(self.sum_by_person(self.rows, values)[self.rows.person])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,13 @@ from counterpoise.data.partition import Partition
 from counterpoise.diagnostics.finding import Finding
 from counterpoise.diagnostics.findings import Findings
 from counterpoise.effects.trust import doubt_heavy_weights
-from counterpoise.effects.verdict import Judged, diagnose_for, verdict
+from counterpoise.effects.verdict import (
+    Judged,
+    describe_pooling,
+    diagnose_for,
+    verdict,
+    verdict_on_imputations,
+)
 from counterpoise.engine.problem import RowValues
 from counterpoise.entry import expect
 from counterpoise.errors import DesignError, OptionError, warn
@@ -126,10 +132,11 @@ class Estimated(Judged):
     """A result that estimates the effect of a treatment."""
 
     _analysis: Analysis
+    _imputations: tuple[Self, ...] = field(default=(), kw_only=True)  # if this result pools them
 
     @property
     def weights(self) -> Weights:
-        """The weights that were used."""
+        """The weights that were used; after pooling, those of the first imputation."""
         return self._analysis.weights
 
     @property
@@ -140,6 +147,8 @@ class Estimated(Judged):
     @cached_property
     def findings(self) -> Findings:
         """What the checks find in the weights and in this estimate. Printing it shows the problems."""
+        if self._imputations:
+            return verdict_on_imputations([own.findings for own in self._imputations])
         return verdict(self._analysis.weights_findings, [*self._analysis.remarks, *self._doubts()])
 
     def _doubts(self) -> list[Note]:
@@ -154,7 +163,8 @@ class Estimated(Judged):
         ]
 
     def _notes_with(self, *own: str) -> tuple[str, ...]:
-        return (self._analysis.inference.plan.description, *self._analysis.remarks, *own)
+        pooling = [describe_pooling(len(self._imputations))] if self._imputations else []
+        return (*pooling, self._analysis.inference.plan.description, *self._analysis.remarks, *own)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from counterpoise.effects.analysis import analysis_of
 from counterpoise.effects.means import Effect, Scale, effect_table
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.panels import as_risks, count_followers, make_panels, read_strategies
+from counterpoise.effects.pooling import pool
 from counterpoise.effects.standardise import check_subgroups, standardiser
 from counterpoise.entry import expect, public, recorded
 from counterpoise.errors import OptionError
@@ -65,6 +66,16 @@ def contrast(
     ['always', '0,0,0,1,1', 'difference']
     """
     expect(result, Msm, "a result from cp.msm")
+    if result._imputations:
+        return cast(
+            Effect,
+            pool(
+                [
+                    contrast(own, a, b, time=time, scale=scale, by=by, interval=interval)
+                    for own in result._imputations
+                ]
+            ),
+        )
     analysis, design = analysis_of(result).with_interval(interval), result._regression.problem.design
     protocol, outcome, times = analysis.protocol, analysis.outcome, analysis.cohort.times
     if outcome.is_hazard:

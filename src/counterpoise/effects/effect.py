@@ -57,6 +57,7 @@ def effect(
     interval: Interval = "corrected",
     variance: Variance = "stacked",
     cluster: str | None = None,
+    strata: str | None = None,
     replicates: int | None = None,
     seed: int | None = None,
 ) -> Effect:
@@ -85,7 +86,7 @@ def effect(
         By default, the last.
     competing : str, optional
         Another event that ends follow-up. The risk is then the cumulative incidence.
-    kind, leaving, interval, variance, cluster, replicates, seed
+    kind, leaving, interval, variance, cluster, strata, replicates, seed
         As in `msm`.
 
     Returns
@@ -117,7 +118,7 @@ def effect(
         time=time,
     )
     options = Options(
-        variance, cluster, replicates, seed, interval, sequential=bool(adjust and scheme.copies)
+        variance, cluster, replicates, seed, interval, strata, sequential=bool(adjust and scheme.copies)
     )
     analysis = open_analysis(weights, request, options)
     analysis.check_positivity()

@@ -51,6 +51,7 @@ def kaplan_meier(
     interval: Interval = "corrected",
     variance: Variance = "stacked",
     cluster: str | None = None,
+    strata: str | None = None,
     replicates: int | None = None,
     seed: int | None = None,
 ) -> RiskCurves:
@@ -70,7 +71,7 @@ def kaplan_meier(
         Another event that ends follow-up. The curves are then the cumulative incidence.
     by : str, optional
         A baseline column whose levels are the subgroups.
-    kind, leaving, interval, variance, cluster, replicates, seed
+    kind, leaving, interval, variance, cluster, strata, replicates, seed
         As in `msm`.
 
     Returns
@@ -102,7 +103,7 @@ def kaplan_meier(
         leaving=leaving,
         competing=outcome_named(competing, names) if competing else None,
     )
-    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval))
+    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval, strata))
     analysis.check_positivity()
     scheme, outcome = analysis.scheme, analysis.outcome
     order = scheme.copies.shown if scheme.copies else [*range(1, len(scheme.response.arms)), 0]

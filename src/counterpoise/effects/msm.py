@@ -173,6 +173,7 @@ def msm(
     interval: Interval = "corrected",
     variance: Variance = "stacked",
     cluster: str | None = None,
+    strata: str | None = None,
     replicates: int | None = None,
     seed: int | None = None,
 ) -> Msm:
@@ -209,6 +210,8 @@ def msm(
         ``"stacked"`` allows for fitting the weight models; ``"robust"`` treats the weights as known.
     cluster : str, optional
         A column that groups people, such as the hospital.
+    strata : str, optional
+        A survey's strata. Clusters are then nested in them, so their codes may repeat from one to the next.
     replicates, seed : int, optional
         For the bootstrap. By default 500 and 0.
 
@@ -252,7 +255,7 @@ def msm(
         leaving=leaving,
         competing=outcome_named(competing, protocol.cohort.source.names) if competing else None,
     )
-    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval))
+    analysis = open_analysis(weights, request, Options(variance, cluster, replicates, seed, interval, strata))
     analysis = analysis.noting(analysis.scheme.response.coding)
     if family == "cox" and analysis.outcome.kind == "repeated":
         raise DesignError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from counterpoise.effects.curves import RiskCurves, numbers_at_risk
 from counterpoise.effects.grid import Grid, areas_of_periods, areas_of_steps, duration_grid, visit_grid
 from counterpoise.effects.msm import Msm, outcome_model
 from counterpoise.effects.panels import as_risks, count_followers, make_panels, read_strategies
+from counterpoise.effects.pooling import pool
 from counterpoise.effects.standardise import OutcomeModel, check_subgroups, standardiser
 from counterpoise.entry import expect, public, recorded
 from counterpoise.errors import DesignError, OptionError
@@ -70,6 +71,16 @@ def risk_curves(
     10
     """
     expect(result, Msm, "a result from cp.msm")
+    if result._imputations:
+        return cast(
+            RiskCurves,
+            pool(
+                [
+                    risk_curves(own, strategies, times=times, by=by, interval=interval)
+                    for own in result._imputations
+                ]
+            ),
+        )
     analysis = analysis_of(result).with_interval(interval)
     protocol, outcome = analysis.protocol, analysis.outcome
     shown = np.flatnonzero(outcome.census.by_time)

@@ -24,7 +24,7 @@ from counterpoise.estimators.standardised import Standardised
 from counterpoise.inference.estimates import Estimates
 from counterpoise.inference.estimator import Estimator, Together
 from counterpoise.inference.infer import Inference
-from counterpoise.inference.options import Options, make_plan
+from counterpoise.inference.options import make_plan
 from counterpoise.notes import Note, caution
 from counterpoise.protocol.outcomes import Outcome, counted_rows
 from counterpoise.protocol.rules import Course
@@ -121,7 +121,9 @@ def _followers_answer(analysis: Analysis, panels: Panels, times: Array) -> Estim
     elif not scheme.copies:
         scheme = scheme.reweighed(scheme.weighing.unstabilised)
     cells, places = panels.cells(scheme.ledger)
-    options = Options(cluster=analysis.inference.plan.cluster, interval="wald")
+    options = analysis.inference.plan.options._replace(
+        variance="stacked", replicates=None, seed=None, interval="wald"
+    )
     found = Inference(scheme, make_plan(scheme, options)).infer(model_free(outcome, cells, times))
     weighing = scheme.weighing
 

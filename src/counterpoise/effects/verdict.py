@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import polars as pl
 
 from counterpoise.diagnostics.finding import Finding
-from counterpoise.diagnostics.findings import Findings, diagnose, ranked
+from counterpoise.diagnostics.findings import SEVERITIES, Findings, diagnose, ranked
 from counterpoise.errors import CounterpoiseError, count
-from counterpoise.notes import cautions_in
+from counterpoise.notes import Note, Severity, cautions_in
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.result import Result
 from counterpoise.weighting.weights import Weights
 
+_OFTEN = 0.25  # of the imputations
 _CHECKS = {"variance": "interval"}
 
 
@@ -43,6 +44,28 @@ def verdict(found: Iterable[Finding], notes: Iterable[str]) -> Findings:
     """Findings, joined by the cautions among some notes."""
     own = [Finding(note.severity, _CHECKS.get(note.topic, note.topic), note) for note in cautions_in(notes)]
     return ranked({finding.message: finding for finding in (*own, *found)}.values())
+
+
+def verdict_on_imputations(each: Sequence[Findings]) -> Findings:
+    """The worst imputation's findings. A problem that only a few have may be chance, and is a warning."""
+    worst = max(each, key=lambda own: [own.table.filter(severity=severity).height for severity in SEVERITIES])
+    n = sum(own.has_problem for own in each)
+    found = [Finding(*row) for row in worst.table.iter_rows()]
+    severity: Severity = "problem" if n >= _OFTEN * len(each) else "warning"
+    where = f"{n} of {len(each)} imputations have a problem. In the worst: "
+    return ranked(
+        Finding(severity, own.check, where + own.message) if own.severity == "problem" else own
+        for own in found
+    )
+
+
+def describe_pooling(m: int) -> Note:
+    """What pooling did."""
+    return Note(
+        f"Results from {m} imputations are pooled by Rubin's rules. Values are taken to be missing at "
+        "random.",
+        "data",
+    )
 
 
 class Judged(Result):

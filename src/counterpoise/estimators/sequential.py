@@ -198,7 +198,7 @@ class _Chain:
         y = np.clip(y, _EDGE, 1 - _EDGE) if isinstance(family, Fractional) else y
         eta = self._learned(step, x, y, used) if self.learner is not None else self._fitted(step, x, y, used)
         y, weights = y[followers], weights[followers]
-        shift = solve_dense(family, np.ones((1, len(y))), y, weights, np.zeros(1), eta[followers])
+        shift = solve_dense(family, np.ones((1, len(y))), y, weights, np.zeros(1), eta[followers]).parameters
         predicted = family.mean((eta + shift)[None])
         self.influence[step.person[followers]] += weights * (y - predicted[followers])
         return predicted
@@ -207,7 +207,7 @@ class _Chain:
         y, counts = np.where(used, y, 0), step.counts * used
         start = np.zeros(len(x[0]))
         start[0] = self.family.start(float(np.average(y, weights=counts)))
-        return np.asarray(solve_dense(self.family, x[0], y, counts, start) @ x[1])
+        return np.asarray(solve_dense(self.family, x[0], y, counts, start).parameters @ x[1])
 
     def _learned(self, step: Visits, x: tuple[Array, Array], y: Array, used: Array) -> Array:
         """Each fold is predicted by a regressor that was trained on the others."""

@@ -47,6 +47,7 @@ class Context:
     )  # a treatment's labels as 0 and 1
     states: Mapping[Node, Any] = field(default_factory=dict)  # centres, knots and levels
     fills: Mapping[Node, float] = field(default_factory=dict)  # stand-ins for missing values
+    carried: frozenset[str] = frozenset()  # columns whose last known value stands in for a missing one
 
     def constant(self, value: str | float, other: Node) -> float:
         """What a number or quoted label means beside an expression. A treatment's labels come first."""
@@ -89,7 +90,12 @@ class Scope:
         if node.op != "column" or node in self.given or node in self.context.fills:
             return False
         name = node.options[0]
-        return not (name in self.context.codings or name in self.part.levels or name == self.part.times.name)
+        return not (
+            name in self.context.carried
+            or name in self.context.codings
+            or name in self.part.levels
+            or name == self.part.times.name
+        )
 
     def number(self, node: Node) -> Array:
         """The value as numbers; labels must spell them."""
@@ -142,7 +148,7 @@ class Scope:
             mean, spread = self.context.states[node]
             return np.asarray((self.number(args[0]) - mean) / (spread if op == "scale" else 1))
         if op == "missing":
-            unfilled = replace(self, context=replace(self.context, fills={}))
+            unfilled = replace(self, context=replace(self.context, fills={}, carried=frozenset()))
             return is_missing(unfilled.value(args[0])).astype(float)
         if op in BASES:
             raise FormulaError(f"`{node.text}` gives several columns, so it can only stand as a factor.")
@@ -150,6 +156,10 @@ class Scope:
 
     def _column(self, name: str) -> Values:
         values, coding = self.part.column(name), self.context.codings.get(name)
+        if name in self.context.carried:
+            whole = self.part.original if isinstance(self.part, CopyPartition) else self.part
+            values = (values := whole.column(name))[whole.last_known(~is_missing(values))]
+            values = values[self.part.made.origin] if isinstance(self.part, CopyPartition) else values
         return values if coding is None else coded(values, coding)
 
     def _history(self, node: Node) -> Values:

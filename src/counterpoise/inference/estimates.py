@@ -15,6 +15,7 @@ MOST_FAILURES = 0.1  # the share of bootstrap replicates that may give no value
 # Satterthwaite has 2. A sample's tails are on average lighter than its population's, so fewer degrees are
 # due.
 STEADINESS = 1.25
+_MANY = 10**9  # degrees of freedom, for a normal quantile
 
 
 class SmallSample(NamedTuple):
@@ -23,6 +24,7 @@ class SmallSample(NamedTuple):
     covariance: Array
     heaviest: Array
     units: int
+    degrees: Array | None = None  # after pooling, when the influences no longer say
 
     def stretches(self) -> tuple[Array, Array]:
         """How much further an interval must reach below and above, where the influences are skewed.
@@ -37,6 +39,8 @@ class SmallSample(NamedTuple):
 
     def degrees_of_freedom(self) -> Array:
         """After Satterthwaite: in proportion to a variance's square, over its own variance."""
+        if self.degrees is not None:
+            return self.degrees
         variance, squares = np.diag(self.covariance), self.heaviest**2
         rest = np.maximum(variance - squares.sum(axis=1), 0)
         # The other units are many and light, and are taken to be normal.
@@ -57,9 +61,14 @@ class Estimates(NamedTuple):
     remarks: tuple[str, ...] = ()
     small_sample: SmallSample | None = None  # None for Wald intervals
     trials: Array | None = None  # if the values are proportions: the effective number of people behind each
+    imputations: tuple[
+        Estimates, ...
+    ] = ()  # if these are pooled. Each is transformed, and they are pooled again
 
     def linear(self, matrix: Any, shift: Array | float = 0) -> Estimates:
         """Linear combinations plus constants, which are NaN only if a value that they use is."""
+        if self.imputations:
+            return pooled([own.linear(matrix, shift) for own in self.imputations])
         rows = sparse.csr_array(matrix, copy=True)
         rows.eliminate_zeros()
         small = self.small_sample
@@ -80,6 +89,9 @@ class Estimates(NamedTuple):
     def log(self, odds: bool = False) -> Estimates:
         """Logarithms or log odds; NaN where there is none."""
 
+        if self.imputations:
+            return pooled([own.log(odds) for own in self.imputations])
+
         def transform(values: Array) -> Array:
             logs = np.log(values / (1 - values) if odds else values)
             return np.where(np.isfinite(logs), logs, np.nan)
@@ -98,6 +110,8 @@ class Estimates(NamedTuple):
 
     def only_where(self, known: Array) -> Estimates:
         """NaN in place of the values that are not known."""
+        if self.imputations:
+            return pooled([own.only_where(known) for own in self.imputations])
         return self._replace(values=np.where(known, self.values, np.nan))
 
     @property
@@ -135,3 +149,28 @@ class Estimates(NamedTuple):
             "if that is over 10% of them."
         )
         return [*self.remarks, note] if lost else list(self.remarks)
+
+
+def pooled(found: Sequence[Estimates]) -> Estimates:
+    """Rubin's rules, with Barnard and Rubin's degrees of freedom. What any imputation lacks is NaN."""
+    m, values = len(found), np.array([own.values for own in found])
+    between = (1 + 1 / m) * np.atleast_2d(np.cov(values, rowvar=False))
+    total = np.mean([own.vcov for own in found], axis=0) + between
+    corrected = [own.small_sample for own in found if own.small_sample]
+    widest = np.mean([own.covariance for own in corrected], axis=0) + between if corrected else total
+    complete = np.mean([own.degrees_of_freedom() for own in corrected], axis=0) if corrected else _MANY
+    with np.errstate(all="ignore"):
+        lost = np.nan_to_num(
+            np.diag(between) / np.diag(widest)
+        )  # the share that is due to the missing values
+        degrees = 1 / (lost**2 / (m - 1) + (complete + 3) / ((complete + 1) * complete * (1 - lost)))
+    units = min((own.units for own in corrected), default=_MANY)
+    trials = [own.trials for own in found if own.trials is not None]
+    return Estimates(
+        values.mean(axis=0),
+        total,
+        remarks=tuple(dict.fromkeys(note for own in found for note in own.notes)),
+        small_sample=SmallSample(widest, np.empty((values.shape[1], 0)), units, np.maximum(degrees, 1)),
+        trials=np.mean(trials, axis=0) if len(trials) == m else None,
+        imputations=tuple(found),
+    )

@@ -77,7 +77,7 @@ class Inference:
         return lambda part: stacked.of(part)[0]
 
     def _sandwich(self, influence: Influence, linear: Linear) -> Estimates:
-        squares, extra = sum_squares(self.cohort, influence, linear, self.plan.cluster), influence.smoothing
+        squares, extra = sum_squares(self.cohort, influence, linear, self.plan), influence.smoothing
         if linear.direct is not None and linear.directions is not None:
             extra = linear.directions @ extra @ linear.directions.T
         if self.plan.by_set:

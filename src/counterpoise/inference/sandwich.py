@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from counterpoise.data.views import in_pieces
 from counterpoise.inference.estimates import SmallSample
 from counterpoise.inference.estimator import Linear
 from counterpoise.inference.folding import folded, people_of
+from counterpoise.inference.options import Plan
 from counterpoise.inference.stacked import Influence
 from counterpoise.inference.units import cluster_keys, sum_by_cluster
 from counterpoise.result import Array
@@ -38,13 +40,22 @@ class Squares(NamedTuple):
         return SmallSample(self.covariances[1] + extra, influences[:, sizes > bar], self.units)
 
 
-def _squares(sums: Array, own: Array | None, direct: Array | None, linear: Linear) -> Squares:
+def _squares(
+    sums: Array,
+    own: Array | None,
+    direct: Array | None,
+    linear: Linear,
+    centre: Callable[[Array], Array] | None = None,
+) -> Squares:
     """The squares of some whole units, from their sums in the equations and their direct influence."""
     sizes = None
     if own is not None:
         sums[1], sizes = linear.equations.leverage.left_out(sums[1], own)
     if direct is not None:
         sums = linear.directions @ sums + direct
+        sizes = None if own is None else np.einsum("ij,ij->j", sums[1], sums[1])
+    if centre is not None:
+        sums = centre(sums)
         sizes = None if own is None else np.einsum("ij,ij->j", sums[1], sums[1])
     covariances = np.array([own @ own.T for own in sums])
     if sizes is None:
@@ -53,10 +64,12 @@ def _squares(sums: Array, own: Array | None, direct: Array | None, linear: Linea
     return Squares(covariances, 0, [(sizes[heaviest], sums[1][:, heaviest])])
 
 
-def sum_squares(cohort: Cohort, influence: Influence, linear: Linear, cluster: str | None) -> Squares:
+def sum_squares(cohort: Cohort, influence: Influence, linear: Linear, plan: Plan) -> Squares:
     """Over units: of the equations' sums or, if there is a direct influence, of the estimates."""
     leverage, direct, weighing = linear.equations.leverage, linear.direct, linear.equations.weighing
 
+    survey = plan.survey
+    cluster = survey.nested if survey else plan.cluster
     people, parts_of = people_of(cohort)
     # Copies can have so many equations that their sums must be taken for a few people at a time.
     most = max(_SUMS_AT_ONCE // influence.size, 2000) if people is not cohort else cohort.n_people
@@ -89,5 +102,13 @@ def sum_squares(cohort: Cohort, influence: Influence, linear: Linear, cluster: s
         )
 
     own = by_cluster(own_parts)[1] if influence.left_out else None
-    squares = _squares(sums, own, by_cluster(directs)[1] if direct else None, linear)
-    return squares._replace(units=int(np.count_nonzero(by_cluster(counted)[1])))
+    squares = _squares(
+        sums,
+        own,
+        by_cluster(directs)[1] if direct else None,
+        linear,
+        survey and partial(survey.centred, keys),
+    )
+    return squares._replace(
+        units=survey.degrees + 1 if survey else int(np.count_nonzero(by_cluster(counted)[1]))
+    )

@@ -23,7 +23,7 @@ from counterpoise.formula.terms import Formula, parse_formula
 from counterpoise.models import checks
 from counterpoise.models.enrolment import columns_of, enrol, enrolment_notes
 from counterpoise.models.fitted import Fitted, estimate
-from counterpoise.models.missing import add_indicators
+from counterpoise.models.missing import add_indicators, carry_forward
 from counterpoise.models.model import Model, fit_of
 from counterpoise.models.model_fit import ModelFit, ModelVariance, check_variance
 from counterpoise.models.response import Response, binary_response, several_arms
@@ -47,7 +47,7 @@ def fit(
     treated: Value | None = None,
     at_risk: str | None = None,
     absorbing: bool = False,
-    missing: Literal["error", "drop", "indicator"] = "error",
+    missing: Literal["error", "drop", "indicator", "carry"] = "error",
     gaps: Literal["error", "censor"] = "error",
     sampling_weights: str | None = None,
     family: Literal["binomial", "multinomial", "gaussian"] = "binomial",
@@ -81,9 +81,10 @@ def fit(
         A condition for the rows on which a decision is made, such as ``"first()"``.
     absorbing : bool
         Whether the treatment never stops once started. The same as ``at_risk="lag(a) == 0"``.
-    missing : {"error", "drop", "indicator"}
+    missing : {"error", "drop", "indicator", "carry"}
         ``"drop"`` ends a person's history at the first incomplete row. ``"indicator"`` fills in a
-        covariate's median and adds a term for whether it was missing.
+        covariate's median and adds a term for whether it was missing. ``"carry"`` takes the person's last
+        known value of a covariate.
     gaps : {"error", "censor"}
         ``"censor"`` ends a person's history where they skip a time.
     sampling_weights : str, optional
@@ -136,12 +137,19 @@ def fit(
             sample, cut_by=tuple(own for own in doubtful if not set(own.columns) <= cohort.store.complete)
         )
     sample = without_safe_rows(sample, node)
-    census, filled = take_census(cohort, sample, needed), list[str]()
+    filled = list[str]()
+    if missing == "carry":
+        sample, filled = carry_forward(cohort, sample, [*parsed.atoms, *filter(None, [condition])], node)
+    census = take_census(cohort, sample, needed)
     if missing == "indicator":
         parsed, sample, filled = add_indicators(cohort, parsed, sample, census)
         census = take_census(cohort, sample, needed)
     choices = 'missing="drop" or missing="indicator"' if missing == "error" else 'missing="drop"'
-    refuse_missing(census, f"Fill in those cells, or choose {choices}.")
+    if missing == "error" and cohort.time:
+        choices = f'missing="carry", {choices}'
+    refuse_missing(
+        census, f"Fill in those cells, use cp.impute for a baseline covariate, or choose {choices}."
+    )
 
     if family == "multinomial" and census.people:
         sample = learn(cohort, sample, [arms := call("C", node)], census.by_time > 0)

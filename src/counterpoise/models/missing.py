@@ -1,4 +1,4 @@
-"""Missing-value indicators."""
+"""Stand-ins for missing covariates: indicators, and last known values."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import numpy as np
 from counterpoise.data.cohort import Cohort, tally
 from counterpoise.data.partition import Partition
 from counterpoise.data.quantiles import quantiles
-from counterpoise.errors import DataError, count
+from counterpoise.errors import DataError, OptionError, count
 from counterpoise.formula.expression import Node, call
 from counterpoise.formula.sample import Census, Sample
 from counterpoise.formula.terms import Formula
-from counterpoise.reading.values import Labels
+from counterpoise.reading.values import Labels, is_missing
 from counterpoise.result import Array
 
 
@@ -54,3 +54,26 @@ def filled_in(cohort: Cohort, sample: Sample, atoms: Iterable[Node]) -> Sample:
 def _largest_up_to(present: Callable[[Partition], list[Array]], bound: float, part: Partition) -> float:
     (values,) = present(part)
     return float(values[values <= bound].max(initial=-np.inf))
+
+
+def carry_forward(
+    cohort: Cohort, sample: Sample, nodes: Iterable[Node], response: Node
+) -> tuple[Sample, list[str]]:
+    """The sample with incomplete covariates' last known values carried forward, and notes on those."""
+    if cohort.time is None:
+        raise OptionError(
+            'missing="carry" needs several rows per person. For baseline covariates, use cp.impute.'
+        )
+    never = {cohort.time, *response.columns, *cohort.store.complete}
+    names = list(dict.fromkeys(name for node in nodes for name in node.columns if name not in never))
+
+    def carried(part: Partition) -> Array:
+        known = [~is_missing(part.column(name)) for name in names]
+        return np.array([np.count_nonzero(~own & own[part.last_known(own)]) for own in known])
+
+    notes = [
+        f"`{name}` is missing on {count(n, 'row')}, where the person's last known value is used."
+        for name, n in zip(names, cohort.total(carried), strict=True)
+        if n
+    ]
+    return replace(sample, context=replace(sample.context, carried=frozenset(names))), notes

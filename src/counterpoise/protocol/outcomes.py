@@ -100,9 +100,13 @@ def counted_rows(protocol: Protocol, cohort: Cohort, request: Request, weights: 
     codings = {
         name: own for source in protocol.sources for name, own in source.fitted.sample.context.codings.items()
     }
-    return Sample(Context(codings, fills=filled_covariates(protocol, formula))).within(
-        lambda part: weights(part) > 0
-    )
+    return Sample(
+        Context(
+            codings,
+            fills=filled_covariates(protocol, formula),
+            carried=protocol.sample.context.carried - set(request.ending.columns),
+        )
+    ).within(lambda part: weights(part) > 0)
 
 
 def filled_covariates(protocol: Protocol, formula: Formula) -> dict[Node, float]:

@@ -11,7 +11,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.times import MAX_TIMES
 from counterpoise.entry import check_number, public
 from counterpoise.errors import OptionError
-from counterpoise.formula.evaluate import Context, Scope
+from counterpoise.formula.evaluate import Scope
 from counterpoise.formula.expression import Node, parse_expression
 from counterpoise.protocol.ledger import Ledger
 from counterpoise.protocol.protocol import Protocol
@@ -73,9 +73,9 @@ class _Conditional(Rule):
 
 
 def truth_of(condition: Node, ledger: Ledger, part: Partition) -> Array:
-    """A condition on every row: 1, 0 or NaN. Stand-ins for missing values decide nothing."""
+    """A condition on every row: 1, 0 or NaN. A median that fills a gap decides nothing."""
     fitted, given = ledger.decisions[0], dict[Node, Values]()
-    scope = Scope(part, Context(fitted.sample.context.codings), given)
+    scope = Scope(part, replace(fitted.sample.context, fills={}), given)
     for lag in unfilled_lags(condition, fitted.response.node):
         values, unknown = scope.value(lag), part.cum(np.ones(len(part))) <= lag.options[0]
         given[lag] = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
@@ -63,7 +63,7 @@ class Contents:
     def add(self, result: Result, name: str | None = None) -> None:
         """File a result, and the model behind it."""
         behind = result._model if isinstance(result, Effect | RiskCurves) else None
-        if behind is not None and not any(behind is known for known in self.results.get("msm", [])):
+        if behind is not None and not any(_is_same(behind, known) for known in self.results.get("msm", [])):
             self.add(behind)
         if isinstance(result, Msm) and isinstance(result._found, CounterpoiseError):
             self.absent["msm"] = result._found.anonymous
@@ -83,6 +83,12 @@ class Contents:
         """Add a companion unless one was given."""
         if name not in self.results:
             self.attempt(name, compute)
+
+
+def _is_same(first: Result, second: Result) -> bool:
+    """Whether two results are one, or pool the same ones."""
+    imputations = getattr(first, "_imputations", ())
+    return first is second or bool(imputations and imputations == getattr(second, "_imputations", ()))
 
 
 def _name_of(result: Result) -> str:
@@ -109,7 +115,7 @@ def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
     weights = subject if isinstance(subject, Weights) else subject.weights
     contents = Contents(weights, None if isinstance(subject, Weights) else subject)
     for result in [*([] if contents.main is None else [subject]), *extras]:
-        if not any(result is known for own in contents.results.values() for known in own):
+        if not any(_is_same(result, known) for own in contents.results.values() for known in own):
             contents.add(result)
     protocol, model = contents.scheme.protocol, weights.model
     outcomes = [
@@ -131,7 +137,8 @@ def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
     contents.add(model, "fit")
     contents.add(weights, "weigh")
     _explain(contents, model)
-    contents.usual("balance", partial(balance, weights))
+    imputed = [own.weights for own in contents.main._imputations] if contents.main else []
+    contents.usual("balance", partial(worst_balance, imputed or [weights]))
     contents.usual("calibration", partial(calibration, model))
     if protocol.response.arms:
         contents.usual("overlap", partial(overlap, model))
@@ -144,6 +151,22 @@ def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
         _effects(contents, contents.main)
     contents.results = {"diagnose": [_all_findings(contents)], **contents.results}
     return contents
+
+
+def worst_balance(imputed: Sequence[Weights], **options: Any) -> Result:
+    """The balance of whichever imputation has the largest imbalance."""
+
+    def largest(found: Result) -> float:
+        table = found.summary()
+        return float(
+            table["smd" if "smd" in table.columns else "correlation"].abs().fill_null(0).to_numpy().max()
+        )
+
+    worst = max((balance(own, **options) for own in imputed), key=largest)
+    if len(imputed) == 1:
+        return worst
+    note = f"This is the worst balance of {len(imputed)} imputations. The other diagnostics show the first."
+    return replace(worst, _remarks=[*worst.notes, note])
 
 
 def _all_findings(contents: Contents) -> Findings:

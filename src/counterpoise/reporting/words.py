@@ -17,6 +17,7 @@ from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.sensitivity import headline
+from counterpoise.effects.verdict import describe_pooling
 from counterpoise.errors import code, count
 from counterpoise.notes import about, apart_from
 from counterpoise.protocol.copies import Trials
@@ -178,6 +179,8 @@ def _sentences(contents: Contents) -> Iterator[str]:
     )
     yield f"The data held {count(cohort.n_people, 'person', 'people')}{seen}."
     yield from about(analysis_of(contents.main).remarks, "follow-up") if contents.main else ()
+    if contents.main and contents.main._imputations:
+        yield describe_pooling(len(contents.main._imputations))
     for found in results.get("search", []):
         yield (
             "A search on balance, blind to the outcome, added "
