@@ -133,3 +133,43 @@ def test_a_study_file_imputes_or_takes_imputations(tables, tmp_path, monkeypatch
         Path("study.toml").write_text(text)
         assert main(["run", "study.toml"]) == 0
         close(json.loads(Path("results/results.json").read_text())["effect"][-1]["std_error"], expected)
+
+
+def test_a_product_with_the_incomplete_variable_keeps_its_effect():
+    table = people(5000).with_columns(y=pl.col("y") + 2 * pl.col("a") * pl.col("z"))
+    gaps = table.with_columns(pl.when(pl.int_range(5000) % 2 == 0).then("z"))
+    pooled = cp.pool(
+        [cp.effect(weighed(own), "y", by="z") for own in cp.impute(gaps, "x + g + z * a + y", m=4)]
+    )
+    close(pooled.comparisons["estimate"], [1, 3], atol=0.15)
+
+
+def test_matched_curves_pool_at_the_times_that_they_share(tables):
+    timed = [own.with_columns(years=pl.col("y").abs(), died=pl.col("id") % 2) for own in tables]
+    curves = [
+        cp.kaplan_meier(cp.match(weighed(own).model, caliper=0.05), "years", "died", times=[2])
+        for own in timed
+    ]
+    close(
+        cp.pool(curves).at().table["estimate"],
+        cp.pool([own.at() for own in curves]).table["estimate"],
+        1e-3,
+        1e-3,
+    )
+    assert "Rubin" in cp.report(cp.pool(curves)).html
+
+
+def test_a_study_file_refuses_part_tables_and_a_model_without_the_outcome(
+    tables, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    parts = [with_gaps(), *(own.filter(with_gaps()["x"].is_null()) for own in tables)]
+    pl.concat(own.with_columns(imp=i) for i, own in enumerate(parts)).write_parquet("data.parquet")
+    body = "[treatment]\nformula = 'a ~ x'\n[effect]\noutcome = 'y'\n"
+    for text, message in (
+        (f"imputation = 'imp'\n{body}", "whole table"),
+        (f"{body}[impute]\nformula = 'x + a'", "lacks `y`"),
+    ):
+        Path("study.toml").write_text(f"data = 'data.parquet'\n{text}")
+        assert main(["run", "study.toml"]) == 2
+        assert message in capsys.readouterr().err

@@ -80,6 +80,9 @@ def test_start_stop_rows():
         ({"died": [1, 0, 0]}, "before follow-up ends"),
         ({"died": [0, 1, 1]}, "before follow-up ends"),
         ({"day": [0, 0, 40], "end": [55] * 3}, "two values at one"),
+        ({"died": [0, 1, 1], "end": [55] * 3}, "before follow-up ends"),
+        ({"end": [15, 40, None]}, "is missing, or comes before"),
+        ({"end": [15, 40, 30]}, "is missing, or comes before"),
         ({"end": [-1] * 3}, "before the first record"),
         ({"end": [None] * 3}, "is missing"),
         ({"end": [1e9] * 3}, "longer every"),
@@ -90,6 +93,19 @@ def test_records_that_would_mislead(change, message):
     table = STRETCHES.with_columns(pl.Series(name, values) for name, values in change.items())
     with pytest.raises(cp.DataError, match=message):
         cp.periods(table, **CLOCK, every=20, outcomes="died")
+
+
+@pytest.mark.parametrize("stored", [pl.Float32, pl.Float64])
+def test_times_in_single_precision(stored):
+    table = pl.DataFrame({"id": 1, "day": [0, 0.1, 0.2, 0.3], "x": range(4), "end": 0.4})
+    table = table.with_columns(pl.col("day", "end").cast(pl.Float32).cast(stored))
+    assert cp.periods(table, **CLOCK, every=0.1)["x"].to_list() == [0, 1, 2, 3]
+
+
+def test_wide_categories_and_lookalike_columns():
+    levels = {f"il_{t}": pd.Categorical([name], ordered=True) for t, name in enumerate("uv")}
+    long = cp.from_wide(pd.DataFrame({"id": [1], "il6": [2.5], **levels}), ["il"], id="id")
+    assert long["il6", "il"].rows() == [(2.5, "u"), (2.5, "v")]
 
 
 def test_carrying_is_a_forward_fill(executor):

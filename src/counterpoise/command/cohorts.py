@@ -11,8 +11,8 @@ import counterpoise as cp
 from counterpoise.command.schema import Study
 from counterpoise.data.cohort import Cohort, Enrolment, open_cohort
 from counterpoise.data.stores import check_keys
-from counterpoise.errors import DataError, OptionError, count
-from counterpoise.formula.expression import is_comparison, parse_expression
+from counterpoise.errors import DataError, DesignError, OptionError, count
+from counterpoise.formula.expression import is_comparison, outcome_named, parse_expression
 from counterpoise.formula.terms import parse_formula
 from counterpoise.models.enrolment import columns_of
 from counterpoise.reading.files import open_source
@@ -45,6 +45,7 @@ def open_study(study: Study, folder: Path, executor: Any) -> list[Cohort]:
     if study.periods:
         tables = [cp.periods(own, id=study.id, **study.periods.options()) for own in tables]
     if study.impute:
+        _check_imputation_model(study)
         tables = list(cp.impute(tables[0], id=study.id, time=time, **study.impute.options()))
     return [open_cohort(_as_made_from(original, own), study.id, time, names, executor) for own in tables]
 
@@ -55,12 +56,32 @@ def _imputed_elsewhere(study: Study, source: DataSource) -> list[Any]:
     numbers = table[study.imputation]
     check_keys(numbers.to_frame())
     tables = [table.filter(numbers == own) for own in numbers.unique().sort() if own not in (0, "0")]
+    if numbers.value_counts(name="rows of each")["rows of each"].n_unique() > 1:
+        raise DataError(
+            f"The imputations in `{numbers.name}` have different numbers of rows, and each must be the "
+            "whole table. In Stata, first run: mi convert flong."
+        )
     if not 2 <= len(tables) <= 1000:
         raise DataError(
             f"`{numbers.name}` numbers {count(len(tables), 'imputation')}, and pooling takes 2 to 1,000. "
             "Check the column."
         )
     return tables
+
+
+def _check_imputation_model(study: Study) -> None:
+    """Values that were imputed without the treatment or the outcome would not confound."""
+    formulas = [own.formula for own in (study.treatment, study.outcome) if own]
+    nodes = [node for text in formulas if (node := parse_formula(text).response)]
+    for section in filter(None, (study.effect, study.kaplan_meier)):
+        nodes += [outcome_named(text, []) for text in section.options("outcome", "event").values()]
+    held = parse_formula(study.impute.formula, response=False).columns
+    held += outcome_named(study.impute.event, []).columns if study.impute.event else []
+    if absent := [name for node in nodes for name in node.columns if name not in held]:
+        raise DesignError(
+            f"The formula under [impute] lacks `{absent[0]}`, which biases the estimate. Add the treatment "
+            "and the outcome to it."
+        )
 
 
 def _as_made_from(original: DataSource, table: pl.DataFrame) -> DataSource:

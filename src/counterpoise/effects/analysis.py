@@ -98,7 +98,8 @@ class Analysis:
 
         def sums(part: Partition) -> tuple[Array, int]:
             w, y = weighing.values(part), outcome.values(part)
-            return np.array([w, w * w]) @ groups(part).T, int(np.count_nonzero((y != 0) & (y != 1)))
+            totals = [(own.sum(), own @ own) for own in (w[rows] for rows in groups(part))]
+            return np.transpose(totals), int(np.count_nonzero((y != 0) & (y != 1)))
 
         if found.small_sample is None:
             return found
@@ -155,6 +156,8 @@ class Estimated(Judged):
         """The problems of the estimate itself."""
         analysis = self._analysis
         original, has_late = _on_original(analysis.scheme, analysis.outcome), analysis.target.time is not None
+        if copies := analysis.scheme.copies:
+            has_late = has_late and analysis.protocol.one_decision and isinstance(copies.copier, Clones)
         return [
             *(doubt_late_entry(analysis.protocol, original, analysis.outcome.formula) if has_late else ()),
             *cautions_in(analysis.inference.plan.cautions),

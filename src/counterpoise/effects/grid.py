@@ -98,7 +98,12 @@ def areas_of_steps(survival: Array, clock: Clock, grid: Grid) -> Areas:
     edges = np.append(0, clock.times)
     lived = so_far(survival[:, :-1] * np.diff(edges))[:, grid.reached]
     lived += survival[:, grid.reached] * (grid.horizons - edges[grid.reached])
-    start, end = _ends(1 - survival[:, grid.reached], grid)
+    return areas_from(lived, 1 - survival[:, grid.reached], grid)
+
+
+def areas_from(lived: Array, risks: Array, grid: Grid) -> Areas:
+    """The areas that give each curve's restricted means from its risks."""
+    start, end = _ends(risks, grid)
     above_end = np.diff(lived, prepend=0) - grid.widths * end
     early = np.where(start - end > 1e-12, above_end / np.maximum(start - end, 1e-12), grid.widths)
     return Areas(early, grid.widths - early)

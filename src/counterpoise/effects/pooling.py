@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import polars as pl
 
 from counterpoise.effects.analysis import Estimated, analysis_of
 from counterpoise.effects.curves import RiskCurves
-from counterpoise.effects.grid import Areas
+from counterpoise.effects.grid import Areas, Grid, areas_from, restricted_means
 from counterpoise.effects.means import LOG_SCALE, Effect, effect_table
 from counterpoise.effects.msm import Msm
+from counterpoise.effects.sensitivity import Sensitivity
 from counterpoise.effects.verdict import describe_pooling
 from counterpoise.entry import expect, public, recorded
 from counterpoise.errors import DesignError, OptionError
@@ -54,7 +56,11 @@ def pool(results: Sequence[R]) -> R | Table:
     expect(results, (list, tuple), "a list of results, one from each imputation")
     if len(results) < 2:
         raise OptionError("Pooling needs at least two results. Give one from each imputation.")
+    if all(isinstance(own, RiskCurves) and own._is_continuous for own in results):
+        results = cast(Any, _on_shared_times(cast(Any, results)))
     first = results[0]
+    if isinstance(first, Sensitivity):
+        raise OptionError("Pool the estimates first, and give the pooled one to cp.sensitivity.")
     for own in results:
         expect(own, Result, "results such as those of cp.effect")
         if getattr(own, "_imputations", ()):
@@ -91,6 +97,36 @@ def pool(results: Sequence[R]) -> R | Table:
         means, first._panels, sizes, first._pairs, first._scale, first.comparisons["term"].to_list()
     )
     return replace(first, _means=means, _rows=rows, **shared)
+
+
+def _on_shared_times(every: Sequence[RiskCurves]) -> list[RiskCurves]:
+    """Curves at the times that all have. Matching or trimming leaves each imputation its own event times."""
+    shared = reduce(np.intersect1d, (own._grid.horizons for own in every))
+    if not len(shared):
+        raise OptionError("These curves have no time in common. Give each the same times=.")
+    narrowed = []
+    for own in every:
+        grid, kept = own._grid, np.searchsorted(own._grid.horizons, shared)
+        if len(kept) == len(grid.horizons):
+            narrowed.append(own)
+            continue
+        places = np.arange(len(own._risks.values)).reshape(-1, len(grid.horizons))[:, kept]
+        asked, marks = np.flatnonzero(np.isin(kept, grid.asked)), np.intersect1d(grid.marks, [0, *shared])
+        grid, risks = (
+            Grid(grid.labels.gather(kept), shared, asked, grid.reached[kept], marks),
+            own._risks.take(places.ravel()),
+        )
+        lived = np.nan_to_num(restricted_means(own._risks, own._areas).values[places])
+        narrowed.append(
+            replace(
+                own,
+                _grid=grid,
+                _risks=risks,
+                _areas=areas_from(lived, risks.values, grid),
+                _sizes=own._sizes[:, [0, *(kept + 1)]],
+            )
+        )
+    return narrowed
 
 
 def _identity(result: Result) -> list[Any]:

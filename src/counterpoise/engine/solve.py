@@ -139,6 +139,9 @@ def first_guess(cohort: Cohort, problem: Problem) -> tuple[Problem, Array, int]:
         slopes[:, :, 0] = family.start(float(sums[:, 0].sum() / sums.sum()))
         if space.shapes[0].is_free and isinstance(family, Logistic | Poisson):
             push = np.zeros_like(slopes)
+            if space.q == 1:  # as in most numerators, each time's own mean is the answer
+                for time in np.flatnonzero((sums > 0).all(axis=1)):
+                    slopes[time] = family.start(float(sums[time, 0] / sums[time].sum()))
             push[:, 0, 0] = ((sums[:, 1] == 0) & isinstance(family, Logistic)) * 1.0 - (sums[:, 0] == 0)
             if push[space.active].any():
                 problem = replace(problem, limits=(*problem.limits, space.reduce(push)))
@@ -150,7 +153,7 @@ def from_subsample(
 ) -> tuple[Array, Inverse | None]:
     """A better start and an approximate information, from a fraction of a large cohort."""
     wanted = max(20_000, 200 * problem.space.size, min(n_rows // 20, 1_000_000))
-    if 3 * wanted > n_rows or problem.family.is_quadratic:
+    if 3 * wanted > n_rows or problem.family.is_quadratic or problem.space.q == 1:
         return start, None
     total = cohort.store.n_partitions
     used = min(total, max(2, -(-total * wanted // n_rows)))

@@ -106,7 +106,10 @@ class Standardised:
             direct = np.zeros((len(means), part.n_people))
             for people, counts in self._chunks(weighing, part):
                 run = slice(people[0], people[-1] + 1) if people[-1] - people[0] < len(people) else people
-                direct[:, run] = (predict(part, people, None).values - means[:, None]) * (counts / size)
+                values = predict(part, people, None).values
+                values -= means[:, None]
+                values *= counts / size
+                direct[:, run] = values
             return direct
 
         def linearise() -> Linear:

@@ -95,15 +95,14 @@ def derivatives_on_copies(
 
 def _tails(part: CopyPartition, every: Sequence[RowScores], chosen: Array, moving: Array | None) -> Array:
     """For each row, its copy's scores in some equations from that row on."""
-    tails = np.zeros((len(part), len(chosen)))
-    for own in every:
-        values = own.values if moving is None else own.values * moving[own.rows]
-        for place, position in zip(*np.nonzero(own.equations[:, None] == chosen), strict=True):
-            tails[own.rows, position] += values[place]
-    held = np.zeros((part.n_people, len(chosen)))
+    tails, held = np.empty((len(part), len(chosen))), np.zeros((len(chosen), part.n_people))
+    waiting = sorted(every, key=lambda own: own.time)
     for step in reversed(part.rows.steps):
-        held[step.people] += tails[step.rows]
-        tails[step.rows] = held[step.people]
+        while waiting and waiting[-1].time == step.time:
+            own = waiting.pop()
+            places, positions = np.nonzero(own.equations[:, None] == chosen)
+            own._replace(equations=positions, values=own.values[places]).add_to(held, moving)
+        tails[step.rows] = held[:, step.people].T
     return tails
 
 

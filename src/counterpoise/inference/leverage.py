@@ -22,9 +22,10 @@ from counterpoise.engine.solution import RowScores, Solution
 from counterpoise.inference.folding import Parts, add_scores, folded, owners
 from counterpoise.result import Array
 
+_IN_CACHE = 16_000  # units
 _MOST = 0.9  # a unit that alone determines an estimate has a leverage of 1, and leaving it out gives nothing
 _EXACT_UP_TO = 2e8  # operations; beyond that, every row of a weight model is given the average leverage
-_NEGLIGIBLE = 1e-3  # parameters for each person
+_MANY_PEOPLE, _NEGLIGIBLE = 10_000, 5e-3  # and parameters for each of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,12 +77,19 @@ class Curvature:
         return totals
 
     def left_out(self, sums: Array, own: Array) -> tuple[Array, Array]:
-        """Units' sums as they would be seen from outside; and Cook's distance of each unit."""
-        first, second = (self.inverse.whiten(values[: len(self.inverse.kept)].T) for values in (sums, own))
-        overlap = np.maximum(np.einsum("ij,ij->i", first, second), 1e-300)
-        gain = 1 / (1 - np.minimum(np.einsum("ij,ij->i", second, second) / overlap, _MOST))
-        first += second * gain[:, None]
-        return sums + own * gain, np.einsum("ij,ij->i", first, first)
+        """Units' sums, changed in place to how they look from outside; and Cook's distance of each."""
+        sizes = np.empty(sums.shape[1])
+        for start in range(0, len(sizes), _IN_CACHE):
+            units = slice(start, start + _IN_CACHE)
+            first, second = (
+                self.inverse.whiten(values[: len(self.inverse.kept), units].T).T for values in (sums, own)
+            )
+            overlap = np.maximum(np.einsum("ij,ij->j", first, second), 1e-300)
+            gain = 1 / (1 - np.minimum(np.einsum("ij,ij->j", second, second) / overlap, _MOST))
+            first += second * gain
+            sizes[units] = np.einsum("ij,ij->j", first, first)
+            sums[:, units] += own[:, units] * gain
+        return sums, sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +152,7 @@ class Reach:
 def reach_of(cohort: Cohort, solution: Solution) -> Reach | None:
     """A model's reach; None if it has so few parameters that no row can matter."""
     space, inverse = solution.problem.space, solution.inverse
-    if inverse.rank < _NEGLIGIBLE * cohort.n_people:
+    if cohort.n_people >= _MANY_PEOPLE and inverse.rank < _NEGLIGIBLE * cohort.n_people:
         return None
     level = np.zeros((len(space.active), space.k, space.k, space.q))
     level[:, range(space.k), range(space.k), 0] = 1  # parameters that add 1 to every linear predictor

@@ -25,9 +25,20 @@ class Clones(Copier):
 
     ledger: Ledger
     rules: tuple[Rule, ...]
+    first: int | None = (
+        None  # if some enter late, the first time: no weight covers the decisions that they missed
+    )
+
+    def _reached(self, part: Partition) -> Array:
+        rows = self.ledger.reached(part)
+        return (
+            rows
+            if self.first is None
+            else rows & (part.per_person(rows & (part.rows.time == self.first)) > 0)
+        )
 
     def sizes(self, part: Partition) -> list[int]:
-        n = part.remember(self, "size", lambda: int(np.count_nonzero(self.ledger.reached(part))))
+        n = part.remember(self, "size", lambda: int(np.count_nonzero(self._reached(part))))
         return [n] * len(self.rules) if n else []
 
     def rows(self, part: Partition, batch: int) -> CopyRows:
@@ -35,7 +46,7 @@ class Clones(Copier):
         prescribed = self.rules[batch].prescribed(ledger, part)
         if ledger.one_decision:
             prescribed = np.where(ledger.decides(part), prescribed, FREE)
-        reached = ledger.reached(part)
+        reached = self._reached(part)
         off = reached & (prescribed != FREE) & ~(np.abs(ledger.treatment(part) - prescribed) == 0)
         origin = np.flatnonzero(reached & (part.cum(off) == off))
         person = part.rows.person[origin]
@@ -147,9 +158,10 @@ class Trials(Copier):
     def column(self, part: CopyPartition, name: str) -> Array:
         if name == "arm":
             return part.arms
-        original, origin = part.original, part.made.origin
-        rows = origin[part.baseline_rows] if name == "trial" else origin
-        return np.asarray(original.times.numbers[original.rows.time[rows]])
+        original, made = part.original, part.made
+        rows = made.origin[part.first_rows] if name == "trial" else made.origin
+        times = original.times.numbers[np.searchsorted(original.rows.bounds, rows, side="right") - 1]
+        return np.asarray(times[made.copy] if name == "trial" else times)
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,7 +132,8 @@ def examine_copies(protocol: Protocol, copies: Copies, outcome: Outcome, origina
         _check_column(protocol, copies, outcome, atom)
     notes = [*note_left_out(protocol), *name_held_columns(protocol, held_columns(copies, outcome.formula))]
     if isinstance(copies.copier, Clones):
-        notes += check_entry(protocol, "a strategy")
+        late = check_entry(protocol, "a strategy")
+        notes += late if copies.copier.first is None else []
     if not copies.first_weighted:
         notes += _check_confounders(protocol, copies, outcome)
     if request.duration is not None:

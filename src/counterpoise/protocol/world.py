@@ -23,6 +23,7 @@ from counterpoise.protocol.copy_questions import held_columns
 from counterpoise.protocol.decisions import refuse_unweighted_start
 from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.protocol import Protocol
+from counterpoise.reading.values import Values
 from counterpoise.result import Array
 
 
@@ -53,14 +54,18 @@ class World:
             if name in self.by_time:
                 return np.repeat(self.by_time[name][:n_times], len(people))
             if name not in self.ageing:
-                return np.tile(part.fetch(name)[first], n_times)
+                starts = part.remember(self, name, lambda: part.fetch(name)[part.first_rows])
+                return np.tile(starts[people], n_times)
             start = part.fetch(name)[first] - self.ageing[name][part.rows.time[first]]
             return np.asarray((start + self.ageing[name][:n_times, None]).ravel())
 
+        def at_start(node: Node) -> Values:
+            return design.sample.scope(part).value(node)[part.first_rows]
+
         made = made_up(part.times, (np.arange(len(part.times)) < n_times) * len(people), part.levels, stored)
-        given, own = self.response.set_to(course[made.rows.time]), design.sample.scope(part)
+        given = self.response.set_to(course[made.rows.time])
         for node in self.starts:
-            given[node] = part.remember(design, node, partial(own.value, node))[np.tile(first, n_times)]
+            given[node] = part.remember(design, node, partial(at_start, node))[np.tile(people, n_times)]
         scope = Scope(made, design.sample.context, given)
         matrix = design.build(scope, made.rows.where(made.rows.time >= times[0]))
         if not np.isfinite(matrix.dense).all():

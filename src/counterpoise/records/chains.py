@@ -35,25 +35,41 @@ class Variable(NamedTuple):
 
 def draw_donors(
     variables: Mapping[str, Variable],
-    terms: Sequence[Sequence[str]],
-    complete: Array,
+    helpers: Mapping[str, Array],
+    products: Sequence[Sequence[str]],
     random: np.random.Generator,
 ) -> dict[str, Array]:
-    """One imputation: for each incomplete variable, the person whose value everyone takes."""
+    """One imputation: for each incomplete variable, the person whose value everyone takes.
+
+    `helpers` are further predictors, which are complete. `products` name some of those or of the variables.
+    """
     gaps = {name: np.isnan(own.values) for name, own in variables.items() if np.isnan(own.values).any()}
-    donors = {name: np.arange(complete.shape[1]) for name in variables}
+    donors = {name: np.arange(len(own.values)) for name, own in variables.items()}
     for name, missing in gaps.items():
         donors[name][missing] = random.choice(np.flatnonzero(~missing), missing.sum())
     for _ in range(_ROUNDS if len(gaps) > 1 else 1):
         for name, missing in gaps.items():
-            current = {other: own.columns(own.values[donors[other]]) for other, own in variables.items()}
-            products = [
-                reduce(_crossed, (current[own] for own in term)) for term in terms if name not in term
-            ]
-            x = _standardised(np.vstack([complete, *products]))
+            current = {
+                other: own.columns(own.values[donors[other]])
+                for other, own in variables.items()
+                if other != name
+            }
+            x = _predictors({**current, **helpers}, products, name, len(missing))
             draw = _draw_level if variables[name].n_levels else _draw_number
             donors[name][missing] = np.flatnonzero(~missing)[draw(variables[name], x, missing, random)]
     return {name: donors[name] for name in gaps}
+
+
+def _predictors(others: Mapping[str, Array], products: Sequence[Sequence[str]], target: str, n: int) -> Array:
+    """The others and their products. What modifies the target's effect modifies what predicts it."""
+    terms = [(name,) for name in others]
+    for product in products:
+        rest = [name for name in product if name != target]
+        terms += (
+            [tuple(sorted({*rest, name})) for name in others] if target in product else [tuple(sorted(rest))]
+        )
+    columns = [reduce(_crossed, (others[name] for name in term)) for term in dict.fromkeys(terms)]
+    return _standardised(np.vstack([np.ones(n), *columns]))
 
 
 def _crossed(first: Array, second: Array) -> Array:

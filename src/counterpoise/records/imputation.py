@@ -21,6 +21,7 @@ from counterpoise.records.tables import person_numbers, read_table
 from counterpoise.result import Array
 
 _MOST_LEVELS = 50
+_MOSTLY = 0.8
 
 
 @public
@@ -46,8 +47,8 @@ def impute(
         It is read into memory.
     formula : str
         Every variable of the analysis, the treatment and the outcome among them, as in ``"x + z + a + y"``.
-        Write ``C(x)`` for a category that is coded by numbers, and ``a * y`` for a product that predicts.
-        Those that do not change over time are filled in. The others only help to predict them.
+        Write ``C(x)`` for a category that is coded by numbers, and ``a * x`` if the effect of `a` may vary
+        with `x`. Those that do not change over time are filled in. The others only help to predict them.
     id, time : str, optional
         As in `fit`.
     duration, event : str, optional
@@ -90,16 +91,16 @@ def impute(
     people = _People(table[id] if id else None, cohort.gather(lambda part: part.rows.time))
 
     categories = {own.columns[0] for own in factors if own.op == "C"}
-    variables, helpers = dict[str, Variable](), [np.zeros(len(people.first))]
+    variables, sources, helpers = dict[str, Variable](), dict[str, Array](), dict[str, Array]()
     for name in (name for name in parsed.columns if name not in (*keys, duration)):
         values = cohort.gather(partial(_numbers, column(name)))
         if not np.isfinite(values).any():
             raise DataError(f"`{name}` is missing on every row. Take it out of the formula.")
         variable = _described(name, values, name in categories or is_text(table[name].dtype))
-        if people.is_baseline(variable.values):
-            variables[name] = variable._replace(values=variable.values[people.first])
+        if (rows := people.baseline_rows(variable.values)) is not None:
+            variables[name], sources[name] = variable._replace(values=variable.values[rows]), rows
         else:
-            helpers += people.summaries(variable)
+            helpers[name] = np.array(people.summaries(variable), dtype=float)
     if duration and ending:
         lengths, events = (
             cohort.gather(partial(_numbers, own))[people.first] for own in (column(duration), ending)
@@ -108,22 +109,23 @@ def impute(
             raise DataError(
                 f"`{duration}` must be known, and `{event}` be 0 or 1, for everyone. Correct those cells."
             )
-        helpers += [events, _cumulative_hazard(lengths, events)]
+        helpers[duration] = np.array([events, _cumulative_hazard(lengths, events)])
     if not any(np.isnan(own.values).any() for own in variables.values()):
         raise DataError(
             "No baseline variable of the formula is missing for anyone. For a covariate that changes over "
             'time, pass missing="carry" to cp.fit.'
         )
     named = [[factor.columns[0] for factor in term] for term in parsed.terms if term]
-    terms = [
-        *([name] for name in variables),
-        *(term for term in named if len(term) > 1 and set(term) <= set(variables)),
-    ]
-    # A value that only the first row records holds on the others too.
-    table = table.with_columns(table[name].gather(people.first[people.of_rows]) for name in variables)
+    products = [term for term in named if len(term) > 1]
+    if unused := {name for term in products for name in term} - {*variables, *helpers}:
+        raise OptionError(
+            f"`{min(unused)}` cannot be in a product, since imputation works with whole people. Take it out."
+        )
+    # A value that only some rows record holds on the others too.
+    table = table.with_columns(table[name].gather(rows[people.of_rows]) for name, rows in sources.items())
     tables = []
     for random in np.random.default_rng(seed).spawn(m):
-        donors = draw_donors(variables, terms, np.array(helpers), random)
+        donors = draw_donors(variables, helpers, products, random)
         tables.append(
             table.with_columns(
                 table[name].gather(people.first[own][people.of_rows]) for name, own in donors.items()
@@ -164,9 +166,17 @@ class _People:
         self.starts = np.flatnonzero(np.diff(self.of_rows[self.order], prepend=-1))
         self.first, self.last = self.order[self.starts], self.order[np.append(self.starts[1:], len(time)) - 1]
 
-    def is_baseline(self, values: Array) -> bool:
-        """Whether every value that is recorded is that of the person's first row."""
-        return bool((np.isnan(values) | (values == values[self.first][self.of_rows])).all())
+    def baseline_rows(self, values: Array) -> Array | None:
+        """Each person's first record of a variable, if it never changes and most have it from the start."""
+        places = np.where(np.isnan(values[self.order]), len(values), np.arange(len(values)))
+        earliest = np.minimum.reduceat(places, self.starts)
+        recorded = earliest < len(values)
+        rows = self.order[np.where(recorded, earliest, self.starts)]
+        # A value that is recorded once, at the end, is an outcome.
+        is_early = (rows == self.first)[recorded].mean() > _MOSTLY
+        return (
+            rows if is_early and (np.isnan(values) | (values == values[rows][self.of_rows])).all() else None
+        )
 
     def summaries(self, variable: Variable) -> list[Array]:
         """What a variable that changes over time says of each person."""

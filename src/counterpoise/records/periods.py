@@ -83,13 +83,16 @@ def periods(
     ends, limits = [outcomes] if isinstance(outcomes, str) else list(outcomes), dict(carry or {})
     if len({id, time, stop, *ends}) < 3 + len(ends) or set(limits) & {id, time, stop, *ends}:
         raise OptionError("id=, time=, stop=, outcomes= and carry= must name different columns.")
-    table = read_table(records, [id, time, stop, *ends, *limits], id, columns)
+    table = read_table(
+        records, [id, time, stop, *ends, *limits], id, [columns] if isinstance(columns, str) else columns
+    )
     if "period" in table.columns:
         raise DataError(
             "The records already have a column `period`. Rename it, or leave it out with columns=."
         )
     check_keys(table[id, time])
-    clocks = [_clock(table[name]) for name in (time, stop)]
+    zone = getattr(table[time].dtype, "time_zone", None)
+    clocks = [_clock(table[name], zone) for name in (time, stop)]
     is_dated = clocks[0].dtype.is_temporal()
     if is_dated != clocks[1].dtype.is_temporal():
         raise DataError(
@@ -102,7 +105,9 @@ def periods(
     last_stop = np.fmax.reduceat(until, first)
     refuse_people(table[id].gather(first[~np.isfinite(last_stop)]), f"`{stop}` is missing", "Fill it in")
     refuse_people(
-        table[id].gather(first[last_stop < when[first]]),
+        table[id].gather(
+            first[last_stop < (np.floor(when[first]) if clocks[1].dtype == pl.Date else when[first])]
+        ),
         f"`{stop}` comes before the first record",
         f"Give it on the clock of `{time}`, and not as a length of follow-up",
     )
@@ -110,13 +115,20 @@ def periods(
     follows = np.diff(person) == 0
     if is_stretches:
         refuse_people(
+            table[id].filter(~(until >= when)),
+            f"a row's `{stop}` is missing, or comes before its `{time}`",
+            "Correct it",
+        )
+        refuse_people(
             table[id][1:].filter(follows & (when[1:] > until[:-1] + _ROUNDING)),
             f"a row starts after the one before it has stopped (`{stop}`), so what happened in between is "
             "unknown",
             "Add rows for those gaps, or give every row the end of follow-up",
         )
 
-    owner, period, starts = _lay_out(when[first], last_stop, every, is_dated)
+    owner, period, starts = _lay_out(
+        when[first], last_stop, every, is_dated or table[time].dtype == pl.Duration
+    )
     known = _last_records(person, when, owner, starts + _ROUNDING)
     is_last = np.diff(owner, append=-1) != 0
     made = {
@@ -129,9 +141,7 @@ def periods(
         source = np.maximum.accumulate(np.where(values.is_not_null(), np.arange(len(values)), -1))
         source[source < first[person]] = -1
         if values.name in ends:
-            made[values.name] = (
-                _outcome(table[id], values, source, first, is_stretches).gather(owner) * is_last
-            )
+            made[values.name] = _outcome(table[id], values, source, first).gather(owner) * is_last
             continue
         _refuse_ties(table[id], values, source, follows, when, time)
         rows = source[known]
@@ -142,18 +152,26 @@ def periods(
     return pl.DataFrame(made)
 
 
-def _clock(values: pl.Series) -> pl.Series:
-    """A column as numbers, or as dates and times as they read on the wall."""
+def _clock(values: pl.Series, zone: str | None) -> pl.Series:
+    """A column as numbers, or as dates and times as they read on the wall of one time zone."""
     if is_text(values.dtype):
-        text = values.cast(pl.String)
-        dates = text.str.to_date("%Y-%m-%d", strict=False)
-        if dates.null_count() > text.null_count():
-            raise DataError(
-                f"`{values.name}` holds text that is no date. Give numbers, or dates written as 2024-01-31."
-            )
-        return dates
-    if values.dtype == pl.Datetime:
-        return values.dt.replace_time_zone(None)
+        text = values.cast(pl.String).str.replace("T", " ")
+        for dates in (
+            text.str.to_date("%Y-%m-%d", strict=False),
+            text.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False),
+        ):
+            if dates.null_count() == text.null_count():
+                return dates
+        raise DataError(
+            f"`{values.name}` holds text that is no date. Give numbers, or dates written as 2024-01-31."
+        )
+    if isinstance(values.dtype, pl.Datetime):
+        local = values.dt.convert_time_zone(zone) if zone and values.dtype.time_zone else values
+        return local.dt.replace_time_zone(None)
+    if values.dtype.is_float() and (values.cast(pl.Float32) == values).all() and (values % 1 != 0).any():
+        return (
+            values.cast(pl.Float32).cast(pl.String).cast(pl.Float64)
+        )  # a 0.1 in single precision is 0.1 again
     return (
         pl.Series(values.name, as_array(values, None), nan_to_null=True)
         if values.dtype == pl.Duration
@@ -227,7 +245,7 @@ def _refuse_ties(
     )
 
 
-def _outcome(ids: pl.Series, values: pl.Series, source: Array, first: Array, is_stretches: bool) -> pl.Series:
+def _outcome(ids: pl.Series, values: pl.Series, source: Array, first: Array) -> pl.Series:
     """How each person's follow-up ended. An earlier outcome would be lost, and is refused."""
     name, last = values.name, np.append(first[1:], len(values)) - 1
     if is_text(values.dtype) or values.dtype.is_temporal():
@@ -236,14 +254,18 @@ def _outcome(ids: pl.Series, values: pl.Series, source: Array, first: Array, is_
             "the events."
         )
     values = values.cast(pl.Int8) if values.dtype == pl.Boolean else values
+    known, numbers = values.is_not_null().to_numpy(), values.fill_null(0).to_numpy()
+    own_last = np.repeat(last, last - first + 1)
+    # It is either a fact about the person, on any of their records, or else says what ended each record.
+    is_by_record = bool((known & (numbers != numbers[source[own_last]])).any())
+    unknown = ~known[last] if is_by_record else source[last] < 0
     refuse_people(
-        ids.gather(first[source[last] < 0]), f"`{name}` is missing", "Fill it in, with 0 for no event"
+        ids.gather(first[unknown]), f"`{name}` is missing at the end", "Fill it in, with 0 for no event"
     )
-    numbers, sizes = values.fill_null(0).to_numpy(), last - first + 1
-    early = (numbers != 0) & (numbers != np.repeat(numbers[source[last]], sizes))
-    if is_stretches and (np.minimum.reduceat(numbers, first) != np.maximum.reduceat(numbers, first)).any():
-        early = (numbers != 0) & (np.arange(len(numbers)) < np.repeat(last, sizes))
+    early = (numbers != 0) & (np.arange(len(numbers)) < own_last) & is_by_record
     refuse_people(
-        ids.filter(early), f"`{name}` happens before follow-up ends", "End their records at that event"
+        ids.filter(early),
+        f"`{name}` happens before follow-up ends",
+        "End their records, and their stop, at that event",
     )
     return values.gather(source[last])

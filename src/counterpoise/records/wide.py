@@ -12,6 +12,7 @@ import polars.selectors as cs
 from counterpoise.data.stores import check_keys
 from counterpoise.entry import public
 from counterpoise.errors import DataError, OptionError, listing, suggest
+from counterpoise.reading.files import open_source
 from counterpoise.reading.values import is_text
 from counterpoise.records.tables import read_table, refuse_people
 
@@ -56,7 +57,8 @@ def from_wide(data: Any, stems: Sequence[str], *, id: str, time: str = "t") -> p
     [(1, 0, 0), (1, 1, 1), (2, 0, 1)]
     """
     stems = list(dict.fromkeys([stems] if isinstance(stems, str) else stems))
-    table = read_table(data, [id], id)
+    source = open_source(data, [id], [id])
+    table = read_table(source, [id], id)
     check_keys(table[[id]])
     refuse_people(
         table[id].filter(table[id].is_duplicated()),
@@ -73,6 +75,12 @@ def from_wide(data: Any, stems: Sequence[str], *, id: str, time: str = "t") -> p
             "that number."
         )
     found = {stem: _visits_of(stem, table) for stem in stems}
+    for stem, visits in found.items():
+        labels = [pair for own in visits.values() for pair in source.value_labels.get(own.name, {}).items()]
+        if len(set(labels)) > len(dict(labels)):
+            raise DataError(
+                f"The codes of `{stem}` have different labels at different visits. Code every visit alike."
+            )
     others = table.drop(cs.by_name([own.name for visits in found.values() for own in visits.values()]))
     pieces = []
     for visit in sorted({visit for visits in found.values() for visit in visits}):
@@ -88,6 +96,9 @@ def _visits_of(stem: str, table: pl.DataFrame) -> dict[int, pl.Series]:
     matches = [
         match for name in table.columns if (match := re.fullmatch(rf"{re.escape(stem)}[_. ]?(\d+)", name))
     ]
+    matches = [
+        match for match in matches if not match[0][len(stem)].isdigit()
+    ] or matches  # il6 is no visit of il_1
     visits = {int(match[1]): table[match[0]] for match in matches}
     if not visits:
         raise DataError(
@@ -99,6 +110,8 @@ def _visits_of(stem: str, table: pl.DataFrame) -> dict[int, pl.Series]:
             f"Two columns are `{stem}` at one visit, among {listing([match[0] for match in matches])}. "
             "Rename one."
         )
+    if len({own.dtype for own in visits.values()}) > 1:
+        visits = {visit: own.cast(pl.String) if is_text(own.dtype) else own for visit, own in visits.items()}
     filled = {visit: own for visit, own in visits.items() if own.count()}
     if len({is_text(own.dtype) for own in filled.values()}) > 1:
         raise DataError(

@@ -90,8 +90,18 @@ def cloned(scheme: Scheme, strategies: Mapping[str, Rule]) -> Scheme:
     if any(type(rule) not in (Rule, ShiftedOdds) for rule in rules):
         counted = Sample(protocol.sample.context).within(protocol.ledger.analysed)
         check_decisions(protocol, counted, {protocol.main.response: Role.TREATMENT})
+    first = (
+        int(np.flatnonzero(protocol.time_zeros)[0])
+        if protocol.late_entrants and not protocol.one_decision
+        else None
+    )
     copier = Clones(
-        protocol.cohort.times, {"strategy": (names[-1], *names[:-1])}, ("strategy",), protocol.ledger, rules
+        protocol.cohort.times,
+        {"strategy": (names[-1], *names[:-1])},
+        ("strategy",),
+        protocol.ledger,
+        rules,
+        first,
     )
     ledger = ledger_of_copies(protocol.ledger, Response(column("strategy"), names, Categories(names), None))
     copies = Copies(
@@ -109,6 +119,12 @@ def cloned(scheme: Scheme, strategies: Mapping[str, Rule]) -> Scheme:
         for name, rule in strategies.items()
         if name != rule.name
     ]
+    if first is not None:
+        text = (
+            f"Late entrants ({protocol.late_entrants:,}) inform the weight models, but are not cloned, "
+            "since they missed the first decisions."
+        )
+        remarks.append(Note(text, "follow-up"))
     method = (
         f"Weights of clones under {count(len(names), 'strategy', 'strategies')} for "
         f"`{protocol.main.response.text}`"

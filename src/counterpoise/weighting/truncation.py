@@ -46,6 +46,8 @@ def truncate(weights: Weights, quantiles: Sequence[float] = (0.01, 0.99)) -> Wei
     """
     scheme = scheme_of(weights)
     shares, weighing, focal = check_range("quantiles", quantiles), scheme.weighing, scheme.protocol.focal
+    if scheme.copies and scheme.estimand == "ATT":
+        focal = scheme.copies.focal
 
     def among(part: Partition) -> Array:
         return (
