@@ -19,6 +19,7 @@ from counterpoise.errors import printable
 Array = NDArray[Any]
 
 Z_95 = float(ndtri(0.975))
+LEAST_P = 1e-300  # a smaller p-value may have underflowed to 0
 _ROWS_SHOWN = 40
 _INTERVAL = ("estimate", "odds_ratio", "observed", "std_error", "conf_low", "conf_high")
 
@@ -144,13 +145,21 @@ def cell(value: object, digits: int = 5) -> str:
     return printable(str(value).removesuffix(" 00:00:00" if isinstance(value, datetime) else ""))
 
 
+def p_text(p: float | None, digits: int = 5) -> str:
+    """A p-value as text, which is never 0."""
+    return f"<{LEAST_P:g}" if p is not None and p < LEAST_P else cell(p, digits)
+
+
 def text_table(table: pl.DataFrame) -> str:
     """A table in aligned plain text, with no label cut short."""
     if table.is_empty():
         return ""
     columns = []
     for column in table:
-        cells = [printable(column.name), *map(cell, column)]
+        cells = [
+            printable(column.name),
+            *map(p_text if column.name == "p_value" and column.dtype.is_float() else cell, column),
+        ]
         width = max(map(len, cells))
         columns.append([c.rjust(width) if column.dtype.is_numeric() else c.ljust(width) for c in cells])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

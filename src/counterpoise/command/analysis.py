@@ -186,7 +186,9 @@ def run_study(study: Study, cohort: Cohort, text: str) -> cp.Report:
         for name, of in asked.items()
         if getattr(study, name)
     ]
-    return replace(cp.report(subject, *effects[1:], *extras, title=study.title), _study=text)
+    return replace(
+        cp.report(subject, *effects[1:], *extras, **study.options("title", "min_people")), _study=text
+    )
 
 
 def describe_design(report: cp.Report) -> list[str]:

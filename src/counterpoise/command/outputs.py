@@ -17,6 +17,7 @@ from counterpoise.data.scratch import exit_on_termination, writing
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.errors import DataError
 from counterpoise.reporting.report import Report
+from counterpoise.result import LEAST_P
 
 FORMAT = 1
 
@@ -34,6 +35,8 @@ def tables_of(report: Report) -> Iterator[tuple[str, pl.DataFrame]]:
     for name, results in report._contents.results.items():
         for result in results:
             table = result.table
+            if "p_value" in table.columns:
+                table = table.with_columns(pl.col("p_value").cast(pl.Float64).clip(LEAST_P))
             if name.startswith("censoring"):
                 fitted = result._fit.fitted if name == "censoring_fit" else result._cells.covariates.fitted
                 table = table.with_columns(response=pl.lit(fitted.response.node.text))
@@ -50,15 +53,23 @@ def results_of(report: Report, files: Collection[str]) -> dict[str, Any]:
             pl.when(pl.selectors.float().is_finite()).then(pl.selectors.float()).name.keep()
         )
         results.setdefault(name, []).extend(finite.to_dicts())
+    contents = report._contents
     notes = {
         name: list(dict.fromkeys(note for own in found for note in own.notes))
-        for name, found in report._contents.results.items()
+        for name, found in contents.results.items()
+    }
+    withheld = {
+        name: contents.withheld[own]
+        for name, found in contents.results.items()
+        for own in found
+        if own in contents.withheld
     }
     about = {
         "provenance": report._provenance,
         "study": report._study,
         "notes": notes,
-        "absent": report._contents.absent,
+        "absent": contents.absent,
+        "withheld": withheld,
         "files": sorted(files),
     }
     return results | {"about": about}
@@ -76,12 +87,14 @@ def check_destination(out: Path, inputs: Collection[Path], data: Path) -> None:
             )
         for name in ("report.html", "results.json", "weights.parquet"):
             refuse_overwriting(out / name, inputs)
+        # Only a trial shows whether a folder can be written to. It leaves nothing behind.
+        nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+        tempfile.TemporaryDirectory(prefix=".counterpoise-", dir=nearest).cleanup()
 
 
 def write_outputs(report: Report, out: Path, inputs: Collection[Path], wanted: Wanted) -> list[str]:
     """Write everything into a private folder, and only then move it into place."""
-    exit_on_termination()
-    with writing(out):
+    with exit_on_termination(), writing(out):
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".counterpoise-", dir=out) as folder:
             (draft := Path(folder) / "new").mkdir()

@@ -99,6 +99,7 @@ Study: Any = _section(
     {
         "data": (str, ...),
         "title": (str | None, None),
+        "min_people": (int | None, None),
         **{name: field for name, field in keys_of(cp.fit).items() if name in (*SHARED, *DEFAULTS)},
         **keys_of(cp.DataFile),
         "treatment": (_treatment, ...),

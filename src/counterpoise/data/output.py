@@ -32,8 +32,11 @@ def replacing(path: str | os.PathLike[str], inputs: Collection[Path] = ()) -> It
     """A path to write to, in a private folder. The file takes the place of `path` only if all goes well."""
     target = Path(path).expanduser()
     refuse_overwriting(target, inputs)
-    exit_on_termination()
-    with writing(target), tempfile.TemporaryDirectory(prefix=".counterpoise-", dir=target.parent) as folder:
+    with (
+        exit_on_termination(),
+        writing(target),
+        tempfile.TemporaryDirectory(prefix=".counterpoise-", dir=target.parent) as folder,
+    ):
         yield Path(folder) / target.name
         (Path(folder) / target.name).replace(target)
 

@@ -12,17 +12,18 @@ from counterpoise.data.times import Times
 from counterpoise.diagnostics.distributions import Steps
 from counterpoise.reading.values import show
 
-MOST_TERMS = 60
+MOST_TERMS = 100
 _AXES = {"smd": "standardised mean difference", "correlation": "correlation with the dose"}
 
 
-def _worst_terms(table: pl.DataFrame, measure: str) -> tuple[list[str], str]:
-    """The terms to draw, in the table's order, and a remark if some are left out."""
+def _worst_terms(table: pl.DataFrame, *measures: str) -> tuple[list[str], str]:
+    """The terms to draw, in the table's order, and a line for the title if some are left out."""
     sizes = table.group_by("term", maintain_order=True).agg(
-        pl.col(measure).abs().max().fill_null(-1), pl.col("flagged").any()
+        pl.col("flagged").any(), size=pl.max_horizontal(pl.col(measures).abs()).max().fill_null(-1)
     )
-    kept = set(sizes.sort("flagged", measure, descending=True, maintain_order=True)["term"][:MOST_TERMS])
-    remark = f" (worst {MOST_TERMS} of {sizes.height:,} terms)" if sizes.height > MOST_TERMS else ""
+    kept = set(sizes.sort("flagged", "size", descending=True, maintain_order=True)["term"][:MOST_TERMS])
+    when = ", before or after weighting" if len(measures) > 1 else ""
+    remark = f"\n(the worst {MOST_TERMS} of {sizes.height:,} terms{when})" * (sizes.height > MOST_TERMS)
     return [term for term in sizes["term"] if term in kept], remark
 
 
@@ -32,7 +33,7 @@ def love(
     """Absolute imbalance before and after weighting, the largest at the top."""
     from counterpoise import style
 
-    terms, remark = _worst_terms(worst, measure)
+    terms, remark = _worst_terms(worst, f"{measure}_unweighted", measure)
     table = worst.filter(pl.col("term").is_in(terms)).sort(
         pl.col(f"{measure}_unweighted").abs(), descending=True, nulls_last=True
     )
@@ -107,7 +108,7 @@ def heatmap(table: pl.DataFrame, measure: str, times: Times, threshold: float, a
         style.time_ticks(ax.xaxis, times.names, times.name)
         bar = ax.figure.colorbar(image, ax=ax, extend="both", shrink=min(1, 14 / len(terms)), anchor=(0, 1))
         bar.set_label("SMD" if measure == "smd" else "Correlation")
-        key = f"○ above {threshold:g}   ● flagged   grey: nothing to compare"
+        key = f"○ above {threshold:g}   ● flagged   grey: no value"
         ax.set_title(f"Balance after weighting{remark}\n{key}")
         return ax.figure
 

@@ -26,7 +26,7 @@ from counterpoise.notes import Note
 from counterpoise.reading.values import show
 from counterpoise.result import Z_95, Array, with_keys
 
-_FEW_AT_RISK = 10
+FEW_AT_RISK = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,10 +59,24 @@ class RiskCurves(Estimated):
     def _main_time(self) -> int:
         """The position of the last time that was asked for, or else of the last that the data support."""
         known = np.isfinite(self._risks.values).reshape(len(self._names), -1).all(axis=0)
-        steady = known & (self._sizes[:, 1:].min(axis=0) >= _FEW_AT_RISK) & self._is_continuous
+        enough = self._sizes[:, 1:] >= FEW_AT_RISK
+        # A curve that never has enough people cannot choose among the times.
+        steady = known & enough[enough.any(axis=1)].all(axis=0)
+        if not enough.any() and not self._is_continuous:
+            outcome = self._analysis.outcome
+            steady &= outcome.census.by_time[times_followed(outcome)] >= FEW_AT_RISK
         return int(
             [len(self._times) - 1, *np.flatnonzero(known), *np.flatnonzero(steady), *self._grid.asked][-1]
         )
+
+    def _support(self, position: int) -> list[str]:
+        """A sentence if few are at risk at a time, or if that is why no later time is the main one."""
+        few = f"fewer than {FEW_AT_RISK} people at risk who follow its strategy"
+        is_thin = self._sizes[:, 1:].min(axis=0) < FEW_AT_RISK
+        if is_thin[position]:
+            return [f"At this time, a curve has {few}."]
+        is_cut = position == self._main_time and not len(self._grid.asked) and is_thin[position:].any()
+        return [f"Later times are passed over, because a curve then has {few}."] * bool(is_cut)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -156,8 +170,8 @@ class RiskCurves(Estimated):
     def at(self, time: Any = None) -> Derived:
         """Risks, differences, ratios and restricted mean survival at one time.
 
-        By default that is the last of ``times=``, or else the last time that every curve reaches. With
-        durations, it is the last at which each arm has 10 people at risk.
+        By default that is the last of ``times=``, or else the last time at which each curve has 10 people at
+        risk who follow its strategy.
 
         Examples
         --------
@@ -180,7 +194,7 @@ class RiskCurves(Estimated):
             [risks, self.comparisons.rename(dict(zip(self.comparisons.columns, risks.columns, strict=True)))]
         )
         rows = both.filter(np.arange(both.height) % len(names) == names.index(label))
-        notes = [LOG_SCALE]
+        notes = [*self._support(names.index(label)), LOG_SCALE]
         if not self._is_continuous:
             notes.append(
                 f"Restricted means cover {self._grid.horizons[names.index(label)]:g} units of time, from "

@@ -27,7 +27,7 @@ from counterpoise.protocol.outcomes import Outcome
 from counterpoise.protocol.rules import Rule
 from counterpoise.protocol.strategies import Strategy, read_strategy
 from counterpoise.reading.values import show
-from counterpoise.result import Array
+from counterpoise.result import Array, p_text
 from counterpoise.weighting.scheme import Scheme
 
 _MOST_CELLS = 200
@@ -223,11 +223,10 @@ def subgroup_test(panels: Panels, compared: Estimates, measure: str) -> Test:
 def describe_test(test: Test, measure: str) -> list[str]:
     """A test of subgroups, as a note."""
     term, _, df, p_value = test.table.row(0)
-    return (
-        [f"Test that the {measure} is the same at every level of `{term}`: p = {p_value:.2g} ({df} df)."]
-        if df
-        else []
-    )
+    if not df:
+        return []
+    p = f"p = {p_text(p_value, 2)}".replace("= <", "< ")
+    return [f"Test that the {measure} is the same at every level of `{term}`: {p} ({df} df)."]
 
 
 def outcome_within(outcome: str, by: str | None, cohort: Cohort) -> Formula:

@@ -16,9 +16,12 @@ from counterpoise.effects.means import LOG_SCALE, Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.entry import check_number, public, remake
 from counterpoise.errors import OptionError
+from counterpoise.formula.expression import Node
 from counterpoise.models.roles import FROM_TREATMENT, Role
 from counterpoise.weighting.truncation import truncate
 from counterpoise.weighting.weights import Weights
+
+_MOST_DRAWN = 7
 
 
 def headline(result: Estimated) -> pl.DataFrame:
@@ -30,13 +33,16 @@ def headline(result: Estimated) -> pl.DataFrame:
         rows = result.at().table[:, 1:].filter(measure=measure).drop("measure")
         return with_subgroups_in_term(rows.with_columns(term=f"{name}: " + pl.col("term")))
     assert isinstance(result, Msm)
+    treatment = treatment_atoms(result)
+    causal = [any(treatment.intersection(factor.atoms) for factor in own.term) for own in result._shown]
+    return result.table.filter(pl.Series(causal)) if any(causal) else result.table
+
+
+def treatment_atoms(result: Msm) -> set[Node]:
+    """The variables of an outcome model that are the treatment or its history."""
     scheme, atoms = analysis_of(result).scheme, analysis_of(result).outcome.formula.atoms
     roles = {scheme.response.node: Role.TREATMENT} if scheme.copies else scheme.protocol.roles(atoms)
-    causal = [
-        any(roles.get(atom) in FROM_TREATMENT for factor in own.term for atom in factor.atoms)
-        for own in result._shown
-    ]
-    return result.table.filter(pl.Series(causal)) if any(causal) else result.table
+    return {atom for atom in atoms if roles.get(atom) in FROM_TREATMENT}
 
 
 def with_subgroups_in_term(table: pl.DataFrame) -> pl.DataFrame:
@@ -56,7 +62,9 @@ class Sensitivity(Derived):
         """Draw each estimate against the level."""
         from counterpoise import style
 
-        terms = self._rows["term"].unique(maintain_order=True).to_list()[:7]
+        every = self._rows["term"].unique(maintain_order=True).to_list()
+        terms = every[:_MOST_DRAWN]
+        cut = f" (the first {len(terms)} of {len(every):,})" * (len(every) > len(terms))
         levels = self._rows["truncation"].unique(maintain_order=True).to_list()
         with style.canvas(ax, 3.0) as ax:
             for i, term in enumerate(terms):
@@ -83,7 +91,9 @@ class Sensitivity(Derived):
             )
             ax.set(
                 ylabel=f"{self._scale.capitalize()} (95% interval)",
-                title=style.label((f"{terms[0] if len(terms) == 1 else 'Estimates'} under truncation"), 70),
+                title=style.label(
+                    f"{terms[0] if len(terms) == 1 else 'Estimates'} under truncation{cut}", 70
+                ),
             )
             style.legend(ax)
             return ax.figure

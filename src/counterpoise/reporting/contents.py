@@ -25,13 +25,14 @@ from counterpoise.effects.flow import flow
 from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.risk_curves import risk_curves
-from counterpoise.effects.sensitivity import Sensitivity, sensitivity
+from counterpoise.effects.sensitivity import Sensitivity, sensitivity, treatment_atoms
 from counterpoise.effects.verdict import verdict
-from counterpoise.errors import CounterpoiseError, CounterpoiseWarning, OptionError
+from counterpoise.errors import CounterpoiseError, CounterpoiseWarning, OptionError, code, listing
 from counterpoise.explain.hypotheses import Test, TestMethod, common_slope_test
 from counterpoise.explain.intercepts import intercepts
 from counterpoise.explain.odds import odds_ratios
 from counterpoise.explain.odds_result import OddsRatios
+from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.learn import is_time_only
 from counterpoise.models.model import Model, fit_of
 from counterpoise.protocol.ledger import TREATMENT
@@ -43,6 +44,7 @@ from counterpoise.weighting.scheme import Scheme
 from counterpoise.weighting.weights import Weights, scheme_of
 
 _MOST_PREDICTORS = 20
+_MOST_LEVELS = 12
 _REFIT_UP_TO_ROWS = 200_000
 _REPEAT_UP_TO_ROWS = 5_000_000
 
@@ -55,6 +57,9 @@ class Contents:
     main: Estimated | None = None
     results: dict[str, list[Any]] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
+    answer: Estimated | None = None  # what the report opens with
+    left_out: dict[str, str] = field(default_factory=dict)  # by name, what a usual result does not cover
+    withheld: dict[Result, str] = field(default_factory=dict)  # a note for each result that lost values
 
     @property
     def scheme(self) -> Scheme:
@@ -142,8 +147,54 @@ def gather(subject: Estimated | Weights, extras: Sequence[Result]) -> Contents:
         contents.attempt(f"{prefix}_balance", partial(balance, weights, model=Model(source.model)))
     if contents.main is not None:
         _effects(contents, contents.main)
+        contents.answer = _answer(contents, contents.main)
     contents.results = {"diagnose": [_all_findings(contents)], **contents.results}
     return contents
+
+
+def _answer(contents: Contents, main: Estimated) -> Estimated:
+    """The main result; or its standardised contrast, if it is a model whose coefficients are not marginal."""
+    if not isinstance(main, Msm) or (coefficient_caveat(main) is None and "msm" not in contents.absent):
+        return main
+    standardised = (*contents.results.get("contrast", []), *contents.results.get("risk_curves", []))
+    return next((own for own in standardised if own._model is main), main)
+
+
+def coefficient_caveat(result: Msm) -> str | None:
+    """What the treatment's coefficients are, unless they are marginal effects in the target population."""
+    formula, time = analysis_of(result).outcome.formula, analysis_of(result).cohort.time
+    treatment = treatment_atoms(result)
+    terms = [{atom for factor in term for atom in factor.atoms} for term in formula.terms]
+    causal = [atoms for atoms in terms if atoms & treatment]
+
+    def names(atoms: set[Node]) -> str:
+        return listing(sorted(code(atom.text) for atom in atoms))
+
+    if not causal:
+        return "The model has no term for the treatment, so none of these is its effect."
+    if modifiers := set().union(*causal) - treatment:
+        return (
+            f"The model lets the effect vary with {names(modifiers)}. So a coefficient of the treatment "
+            "alone is its effect only where the rest of each product is 0 or at its reference level, and a "
+            "product's coefficient is a change in that effect. None is the average effect."
+        )
+    if len(causal) > 1 or any(
+        own.op in BASES and treatment.intersection(own.atoms) for own in formula.factors
+    ):
+        return "Each coefficient holds the treatment's other terms fixed, so none is the whole effect."
+    if () not in formula.terms:
+        return "The model has no intercept, so a coefficient need not be a comparison of treatments."
+    covariates = {atom for atom in formula.atoms if not is_time_only(atom, time)} - treatment
+    if (
+        covariates
+        and result._link != "identity"
+        and not (result._link == "log" and not analysis_of(result).outcome.is_hazard)
+    ):
+        return (
+            f"These ratios compare people who are alike in {names(covariates)}. They are conditional, and "
+            "differ from the ratios for the whole population."
+        )
+    return None
 
 
 def _all_findings(contents: Contents) -> Findings:
@@ -164,13 +215,15 @@ def _explain(contents: Contents, model: Model) -> None:
     if fit.family == "binomial":
         contents.usual("intercepts", partial(intercepts, model))
         if "odds_ratios" not in contents.results:
-            shown = [
-                v
-                for v in fit.variables
-                if v.node in formula.atoms and (not v.levels or len(v.levels.names) <= 12)
-            ]
-            for variable in shown[:_MOST_PREDICTORS]:
-                contents.attempt("odds_ratios", partial(odds_ratios, model, variable.node.text))
+            predictors = [v for v in fit.variables if v.node in formula.atoms]
+            simple = [v.node for v in predictors if not v.levels or len(v.levels.names) <= _MOST_LEVELS]
+            for node in (shown := simple[:_MOST_PREDICTORS]):
+                contents.attempt("odds_ratios", partial(odds_ratios, model, node.text))
+            if rest := [code(v.node.text) for v in predictors if v.node not in shown]:
+                contents.left_out["odds_ratios"] = (
+                    f"Odds ratios are given for up to {_MOST_PREDICTORS} predictors with up to "
+                    f"{_MOST_LEVELS} levels each. That leaves out {', '.join(rest)}."
+                )
     if not fit.one_decision and fit.fitted.solution and fit.fitted.method == "ml":
         varies = any(len({is_time_only(factor, time) for factor in term}) == 2 for term in formula.terms)
         quick: TestMethod | None = (

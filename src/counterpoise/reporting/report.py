@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -17,10 +18,11 @@ from counterpoise.effects.analysis import Estimated, analysis_of
 from counterpoise.effects.curves import RiskCurves
 from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
-from counterpoise.entry import expect, public
-from counterpoise.errors import printable
+from counterpoise.entry import check_number, expect, public
+from counterpoise.errors import OptionError, printable
 from counterpoise.reporting import words
 from counterpoise.reporting.contents import Contents, gather
+from counterpoise.reporting.disclosure import withhold
 from counterpoise.reporting.sections import Exhibit, Section, sections
 from counterpoise.result import Result, html_table
 from counterpoise.weighting.weights import Weights
@@ -48,8 +50,9 @@ class Report(Result):
         return pl.DataFrame(self._contents.results["diagnose"][0].table)
 
     def __repr__(self) -> str:
-        main, findings = self._contents.main, self._contents.results["diagnose"][0]
-        return "\n\n".join([printable(self._heading), *([repr(main)] if main else []), repr(findings)])
+        contents = self._contents
+        shown = dict.fromkeys([contents.answer, contents.main, contents.results["diagnose"][0]])
+        return "\n\n".join([printable(self._heading), *(repr(own) for own in shown if own is not None)])
 
     @cached_property
     def _sections(self) -> list[Section]:
@@ -86,7 +89,7 @@ class Report(Result):
         findings = self._table.rows()
         return environment.get_template("report.html").render(
             title=printable(self._heading),
-            estimate=words.estimate_lines(contents.main) if contents.main else None,
+            estimate=words.estimate_lines(contents) if contents.main else None,
             findings=findings,
             problems=sum(row[0] == "problem" for row in findings),
             analysed=words.analysed(contents),
@@ -99,7 +102,12 @@ class Report(Result):
 
     @public
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the page, whole or not at all."""
+        """Write the page, whole or not at all, to a file whose name ends in .html or .htm."""
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise OptionError(
+                f"A report is written as HTML, so it cannot be saved as {path}. End the name in .html. For "
+                "a PDF, print that page from a browser."
+            )
         page = self.html
         with replacing(path, self._contents.scheme.cohort.source.paths) as draft:
             draft.write_text(page, encoding="utf-8")
@@ -119,7 +127,9 @@ def _svg(exhibit: Exhibit) -> Markup:
 
 
 @public
-def report(result: Msm | Effect | RiskCurves | Weights, *extras: Any, title: str | None = None) -> Report:
+def report(
+    result: Msm | Effect | RiskCurves | Weights, *extras: Any, title: str | None = None, min_people: int = 5
+) -> Report:
     """Write up an analysis: the estimate, the findings, every diagnostic, and a methods paragraph.
 
     Parameters
@@ -130,6 +140,8 @@ def report(result: Msm | Effect | RiskCurves | Weights, *extras: Any, title: str
         Further results to include, such as a comparison, a search, a test, or a balance table to use
         in place of the usual one.
     title : str, optional
+    min_people : int
+        A statistic of covariates or outcomes that describes fewer people than this is withheld.
 
     Returns
     -------
@@ -147,7 +159,8 @@ def report(result: Msm | Effect | RiskCurves | Weights, *extras: Any, title: str
         (Weights, Estimated),
         "weights, or a result from cp.msm, cp.effect, cp.contrast or cp.risk_curves",
     )
-    contents = gather(result, extras)
+    check_number("min_people", min_people, 1, 1e9, whole=True)
+    contents = withhold(gather(result, extras), min_people)
     exposure = contents.scheme.protocol.main.response.text
     default = (
         f"Weighting for {exposure}: the design"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -45,16 +46,23 @@ class Section(NamedTuple):
     absent: list[str]
 
 
+def _cut(table: pl.DataFrame, most: int) -> tuple[pl.DataFrame, list[str]]:
+    """A table's first rows, and a note if it has more."""
+    return table.head(most), [f"The first {most} of {table.height:,} rows are shown."] * (table.height > most)
+
+
 def _exhibit(
     name: str,
     result: Result,
     table: pl.DataFrame | None = None,
     draw: Callable[[], Any] | None = None,
     aside: str = "",
+    whole: bool = False,
 ) -> Exhibit:
     table = result.summary() if table is None else table
-    if table.height > MOST_ROWS:
-        table, aside = table.head(MOST_ROWS), f"The first {MOST_ROWS} of {table.height:,} rows are shown."
+    if not whole:
+        table, cut = _cut(table, MOST_ROWS)
+        aside = " ".join([aside, *cut]).strip()
     blank = [own.name for own in table if own.null_count() == table.height and own.name != "estimate"]
     notes = apart_from(filter(None, (aside, *result.notes)), "table")
     caption, _, detail = result.title.partition("\n")
@@ -104,10 +112,7 @@ def _odds_ratios(found: Sequence[OddsRatios]) -> Iterator[Exhibit]:
             )
     if steady:
         table = pl.DataFrame(steady, infer_schema_length=None).rename({"estimate": "odds_ratio"})
-        more = [f"The first {2 * MOST_ROWS} of {table.height:,} rows are shown."] * (
-            table.height > 2 * MOST_ROWS
-        )
-        table = table.drop(["at"] * (table["at"].null_count() == table.height)).head(2 * MOST_ROWS)
+        table, more = _cut(table.drop(["at"] * (table["at"].null_count() == table.height)), 2 * MOST_ROWS)
         yield Exhibit(
             "odds_ratios",
             "Odds ratios" + " that are the same at every time" * bool(found[0]._time),
@@ -118,9 +123,8 @@ def _odds_ratios(found: Sequence[OddsRatios]) -> Iterator[Exhibit]:
         yield Exhibit("odds_ratios", own.title, None, (), own.plot)
     for own in changing[_MOST_ODDS_PLOTS:]:
         table = _spaced(own.table, 4).drop("std_error", "probability_from", "probability_to", "difference")
-        yield Exhibit(
-            "odds_ratios", own.title, table.head(MOST_ROWS), ["The table shows up to four of the times."]
-        )
+        table, more = _cut(table, MOST_ROWS)
+        yield Exhibit("odds_ratios", own.title, table, ["The table shows up to four of the times.", *more])
 
 
 def _is_for_a_level(result: Model | Msm) -> list[bool]:
@@ -137,12 +141,11 @@ def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
     table = result.table
     if isinstance(result, Balance | FollowerBalance):
         summarised = table.height > result.summary().height
-        return _exhibit(
-            name, result, None, result.plot, "The table shows each term where it is worst." * summarised
-        )
+        aside = "The table shows each term where it is worst." * summarised
+        return _exhibit(name, result, None, result.plot, aside, whole=True)
     if isinstance(result, RiskCurves):
         last = result.at().table[:, 1:].with_columns(pl.col("measure").str.replace_all("_", " "))
-        return _exhibit(name, result.at(), last, result.plot)
+        return _exhibit(name, result.at(), last, result.plot, whole=True)
     if name in ("weigh", "overlap") and timed:
         some = _spaced(table, 6).drop("p25", "p75")
         return _exhibit(
@@ -153,12 +156,13 @@ def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
             "The table shows six of the times." * (some.height < table.height),
         )
     if name == "calibration":
+        known = replace(result, _rows=table.drop_nulls("observed"))
         return _exhibit(
             name,
             result,
-            result.summary().head(6).drop("z"),
-            result.plot,
-            "The table shows the strata that fit worst.",
+            (worst := known.summary().head(6).drop("z")),
+            known.plot if worst.height else None,
+            f"The table shows the {worst.height} of {table.height:,} strata that fit worst.",
         )
     if name in _MODELS and timed and table.height > MOST_ROWS:
         # The odds ratios and plots say more than a coefficient for each time.
@@ -169,7 +173,12 @@ def _from_result(name: str, result: Any, timed: bool) -> Exhibit:
         result,
         None,
         result.plot if name in ("flow", "weigh", "overlap", "sensitivity", "compare") else None,
+        whole=name in ("effect", "contrast"),
     )
+
+
+def _noting(exhibit: Exhibit, note: str | None) -> Exhibit:
+    return exhibit._replace(notes=[note, *exhibit.notes]) if note else exhibit
 
 
 _PLAN = (
@@ -229,13 +238,14 @@ def sections(contents: Contents) -> list[Section]:
             exhibits += (
                 _odds_ratios(results)
                 if name == "odds_ratios"
-                else [_from_result(name, own, timed) for own in results]
+                else [_noting(_from_result(name, own, timed), contents.withheld.get(own)) for own in results]
             )
         absent = [
             f"No {name.replace('_', ' ')}: {contents.absent[name]}"
             for name in names
             if name in contents.absent
         ]
+        absent += [contents.left_out[name] for name in names if name in contents.left_out]
         if exhibits or absent:
             laid_out.append(
                 Section(

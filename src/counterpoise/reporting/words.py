@@ -13,7 +13,7 @@ import counterpoise
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.status import Status
 from counterpoise.effects.analysis import Estimated, analysis_of
-from counterpoise.effects.curves import RiskCurves
+from counterpoise.effects.curves import FEW_AT_RISK, RiskCurves
 from counterpoise.effects.means import Effect
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.sensitivity import headline
@@ -24,7 +24,7 @@ from counterpoise.protocol.ledger import LOSS_AFTER, TREATMENT
 from counterpoise.protocol.protocol import Source
 from counterpoise.protocol.questions import count_statuses
 from counterpoise.reading.sources import reading
-from counterpoise.reporting.contents import Contents
+from counterpoise.reporting.contents import Contents, coefficient_caveat
 from counterpoise.weighting.scheme import Scheme
 
 POPULATIONS = {
@@ -49,30 +49,55 @@ def figure(value: float | None) -> str:
     return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−")
 
 
-def estimate_lines(main: Estimated) -> tuple[list[tuple[str, str, str]], str]:
-    """Each main estimate's name, value and interval; and a sentence on what they are."""
-    rows, is_ratio = headline(main), False
-    if isinstance(main, Msm):
-        is_ratio, scale = main._link != "identity", main._scale.removeprefix("log ")
-        meaning = (
-            f"{scale.capitalize()} for `{analysis_of(main).outcome.node.text}`, for each unit of the term, "
-            f"from the model {code(main.formula)}."
-        )
-    elif isinstance(main, RiskCurves):
-        meaning = f"{main.at().title}."
-    else:
-        meaning = f"{main.title}."
+def estimate_lines(contents: Contents) -> tuple[list[tuple[str, str, str]], str]:
+    """Each main estimate's name, value and interval; and some sentences on what they are."""
+    main = contents.answer
+    assert main is not None
+    rows, is_ratio = headline(main), isinstance(main, Msm) and main._link != "identity"
+    withheld = contents.withheld.get(main, "") if rows["estimate"].has_nulls() else ""
     lines = []
     for term, *values in (
         rows.head(_MOST_LINES).select("term", "estimate", "conf_low", "conf_high").iter_rows()
     ):
         with np.errstate(over="ignore"):
             value, low, high = (figure(np.exp(v) if is_ratio and v is not None else v) for v in values)
+        value = "not shown" if withheld and values[0] is None else value
         lines.append(
             (term, value, f"95% interval {low} to {high}" if values[1] is not None else "no interval")
         )
-    more = f" The other {rows.height - _MOST_LINES:,} are under Effect." * (rows.height > _MOST_LINES)
-    return lines, f"{meaning}{more} {_population(analysis_of(main).scheme)}"
+    more = f"The other {rows.height - _MOST_LINES:,} are under Effect." * (rows.height > _MOST_LINES)
+    return lines, " ".join(filter(None, [*_meaning(main), more, withheld]))
+
+
+def _meaning(main: Estimated) -> Iterator[str]:
+    """What the main estimates are. Only a marginal contrast is given the name of an estimand."""
+    analysis = analysis_of(main)
+    if isinstance(main, Msm):
+        scale, caveat = main._scale.removeprefix("log "), coefficient_caveat(main)
+        yield (
+            f"{scale.capitalize()} for `{analysis.outcome.node.text}`, for each unit of the term, "
+            f"from the model {code(main.formula)}."
+        )
+        yield caveat or _population(analysis.scheme)
+        return
+    assert isinstance(main, Effect | RiskCurves)
+    if isinstance(main, RiskCurves):
+        yield f"{main.at().title}."
+        yield from main._support(main._main_time)
+    else:
+        yield f"{main.title}."
+        if analysis.outcome.is_hazard and (main.table["n"] < FEW_AT_RISK).any():
+            yield f"At this time, an arm has fewer than {FEW_AT_RISK} people at risk. Choose an earlier time."
+    groups = main._panels.groups
+    if main._model is not None:
+        whom = "the target population" if groups is None else "the subgroup"
+        yield (
+            f"This is what the model {code(main._model.formula)} predicts on average, had everyone in "
+            f"{whom} been given each course of `{analysis.protocol.main.response.text}` in turn."
+        )
+    yield _population(analysis.scheme)
+    if groups is not None:
+        yield f"Each estimate is for the part of it with one level of `{groups.name}`."
 
 
 def _population(scheme: Scheme) -> str:
