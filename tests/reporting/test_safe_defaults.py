@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::counterpoise.CounterpoiseWarnin
 
 
 def opening(result):
-    lines, meaning = estimate_lines(cp.report(result)._contents)
+    lines, meaning = estimate_lines(cp.report(result)._contents.answer)
     return [value for _, value, _ in lines], meaning
 
 
@@ -154,6 +154,9 @@ def test_the_headline_of_long_data_has_ten_at_risk():
     rows = written(cp.report(curves))["kaplan_meier"]
     assert any(row["n"] < 5 for row in rows)
     assert all((row["estimate"] is None) == (row["n"] < 5) for row in rows)
+    strict = cp.report(curves, min_people=sizes.filter(t=last)["n"].item() + 1)
+    assert strict._contents.answer.at().table["t"][0] == last
+    assert all(row["estimate"] is None for row in results_of(strict, [])["sensitivity"])
     assert "fewer than 10" in cp.risk_curves(model, times=[7]).at().notes[0]
 
 

@@ -93,10 +93,21 @@ def _without_small_groups(result: Result, least: int) -> Result:
         if (few := small_groups.in_model(result, least) & np.isfinite(result._found.values)).any():
             return _copy(result, _found=result._found.only_where(~few))
     elif isinstance(result, RiskCurves):
-        few = small_groups.in_strategies(result, least) & np.isfinite(result._risks.values)
-        if few.any():
-            return _copy(result, _risks=result._risks.only_where(~few))
-    return _effect(result, least) if isinstance(result, Effect) else result
+        return _curves(result, least)
+    elif isinstance(result, Effect):
+        return _effect(result, least)
+    return result
+
+
+def _curves(result: RiskCurves, least: int) -> Result:
+    """Without the risks of small groups. Withholding them never moves the time of the comparison."""
+    few = small_groups.in_strategies(result, least) & np.isfinite(result._risks.values)
+    if not few.any():
+        return result
+    risks, grid = result._risks.only_where(~few), result._grid
+    if replace(result, _risks=risks)._main_time != result._main_time:
+        grid = grid._replace(asked=np.array([result._main_time]))
+    return _copy(result, _risks=risks, _grid=grid)
 
 
 def _effect(result: Effect, least: int) -> Result:

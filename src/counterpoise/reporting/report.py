@@ -86,10 +86,10 @@ class Report(Result):
             lstrip_blocks=True,
         )
         environment.filters.update(prose=_prose, table=table, plot=_svg)
-        findings = self._table.rows()
+        findings, answer = self._table.rows(), contents.answer
         return environment.get_template("report.html").render(
             title=printable(self._heading),
-            estimate=words.estimate_lines(contents) if contents.main else None,
+            estimate=answer and words.estimate_lines(answer, contents.withheld.get(answer, "")),
             findings=findings,
             problems=sum(row[0] == "problem" for row in findings),
             analysed=words.analysed(contents),

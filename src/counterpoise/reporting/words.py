@@ -49,12 +49,10 @@ def figure(value: float | None) -> str:
     return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}").replace("-", "−")
 
 
-def estimate_lines(contents: Contents) -> tuple[list[tuple[str, str, str]], str]:
+def estimate_lines(main: Estimated, withheld: str = "") -> tuple[list[tuple[str, str, str]], str]:
     """Each main estimate's name, value and interval; and some sentences on what they are."""
-    main = contents.answer
-    assert main is not None
     rows, is_ratio = headline(main), isinstance(main, Msm) and main._link != "identity"
-    withheld = contents.withheld.get(main, "") if rows["estimate"].has_nulls() else ""
+    withheld = withheld if rows["estimate"].has_nulls() else ""
     lines = []
     for term, *values in (
         rows.head(_MOST_LINES).select("term", "estimate", "conf_low", "conf_high").iter_rows()
