@@ -97,7 +97,7 @@ def test_records_that_would_mislead(change, message):
 
 @pytest.mark.parametrize("stored", [pl.Float32, pl.Float64])
 def test_times_in_single_precision(stored):
-    table = pl.DataFrame({"id": 1, "day": [0, 0.1, 0.2, 0.3], "x": range(4), "end": 0.4})
+    table = pl.DataFrame({"id": 1, "day": [0.0, 0.1, 0.2, 0.3], "x": range(4), "end": 0.4})
     table = table.with_columns(pl.col("day", "end").cast(pl.Float32).cast(stored))
     assert cp.periods(table, **CLOCK, every=0.1)["x"].to_list() == [0, 1, 2, 3]
 

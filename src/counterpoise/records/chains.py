@@ -62,7 +62,7 @@ def draw_donors(
 
 def _predictors(others: Mapping[str, Array], products: Sequence[Sequence[str]], target: str, n: int) -> Array:
     """The others and their products. What modifies the target's effect modifies what predicts it."""
-    terms = [(name,) for name in others]
+    terms: list[tuple[str, ...]] = [(name,) for name in others]
     for product in products:
         rest = [name for name in product if name != target]
         terms += (

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 import polars.selectors as cs
 
@@ -82,14 +83,15 @@ def from_wide(data: Any, stems: Sequence[str], *, id: str, time: str = "t") -> p
                 f"The codes of `{stem}` have different labels at different visits. Code every visit alike."
             )
     others = table.drop(cs.by_name([own.name for visits in found.values() for own in visits.values()]))
-    pieces = []
+    pieces, people = [], []
     for visit in sorted({visit for visits in found.values() for visit in visits}):
         own = pl.DataFrame(
             [found[stem].get(visit, pl.repeat(None, table.height, eager=True)).alias(stem) for stem in stems]
         )
         seen = own.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+        people.append(np.flatnonzero(seen))
         pieces.append(others.with_columns(pl.lit(visit).alias(time)).hstack(own).filter(seen))
-    return pl.concat(pieces, how="vertical_relaxed").sort(cs.by_name(id), maintain_order=True)
+    return pl.concat(pieces, how="vertical_relaxed")[np.argsort(np.concatenate(people), kind="stable")]
 
 
 def _visits_of(stem: str, table: pl.DataFrame) -> dict[int, pl.Series]:
