@@ -48,7 +48,7 @@ def test_variants_of_a_csv(tmp_path, name):
     "ending", ['1,1,"a,b",0\n', '1,1,"a,b,c"\n\n', '1,1,"a,"b",0,1\n1,1,"a', "Total\n\n"]
 )
 def test_a_separator_in_quotes_hides_no_short_line(tmp_path, ending):
-    with pytest.raises(cp.DataError, match="the header has 5"):
+    with pytest.raises(cp.DataError, match=r"Line 302 |The last row"):
         fit(tmp_path, TABLE.write_csv(quote_style="non_numeric") + ending)
 
 

@@ -16,6 +16,7 @@ from counterpoise.data.scratch import writing
 from counterpoise.errors import DataError, printable
 from counterpoise.formula.expression import quote
 from counterpoise.reading.files import DataFile, open_source
+from counterpoise.reading.sources import is_pattern
 from counterpoise.reading.values import label_number, show
 from counterpoise.simulation import simulate
 
@@ -44,6 +45,7 @@ def draft_study(file: DataFile, out: Path) -> None:
     """Write a commented study file that lists the data's columns."""
     source = open_source(file)
     names = [name for name in source.names if name and list(source.names).count(name) == 1]
+    names = [name for name in names if not is_pattern(name)]
     sample = next(source.batches(names[:300], 10_000, remote=False), None)
     if sample is None or not sample[1]:
         raise DataError(f"{file.path} has no rows. Check the file.")
@@ -84,8 +86,9 @@ def draft_study(file: DataFile, out: Path) -> None:
             f"{show(code)} = {label}"
             for code, label in list(source.value_labels.get(column.name, {}).items())[:8]
         )
+        title = source.variable_labels.get(column.name)
         return printable(
-            f"#   {quote(column.name)}: "
+            f"#   {quote(column.name)}: {f'{title}; ' * bool(title)}"
             f"{kind}{', some missing' * bool(column.null_count())}{f' ({labels})' * bool(labels)}"
         )
 

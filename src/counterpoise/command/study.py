@@ -11,7 +11,7 @@ import pydantic
 
 from counterpoise.command.schema import Section, Study
 from counterpoise.errors import OptionError, suggest
-from counterpoise.reading.sheets import read_text
+from counterpoise.reading.text import read_utf8
 from counterpoise.weighting.balancing import BALANCING
 
 MAX_BYTES = 1 << 20
@@ -19,7 +19,7 @@ MAX_BYTES = 1 << 20
 
 def read_study(path: Path) -> tuple[Study, str]:
     """A study file's settings, and its text."""
-    text = read_text(path, MAX_BYTES, "A study file is far smaller; check the path.")
+    text = read_utf8(path, MAX_BYTES, "A study file is far smaller; check the path.").decode()
     return parse_study(text, str(path)), text
 
 

@@ -14,6 +14,7 @@ from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Layout, Partition
 from counterpoise.data.stores import Store
 from counterpoise.data.times import Times
+from counterpoise.reading.labels import meanings_in
 from counterpoise.reading.values import Levels
 from counterpoise.result import Array
 
@@ -61,7 +62,7 @@ class _Levels(Mapping[str, Levels]):
     """The labels of the copies' own columns and of the originals, which may be loaded later."""
 
     def __init__(self, copier: Copier, original: Mapping[str, Levels]) -> None:
-        self.copier, self.original = copier, original
+        self.copier, self.original, self.meanings = copier, original, meanings_in(original)
 
     def __getitem__(self, name: str) -> Levels:
         return (self.copier.levels if name in self.copier.names else self.original)[name]

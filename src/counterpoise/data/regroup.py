@@ -126,6 +126,7 @@ class RegroupedStore(Store):
             self.filled = np.flatnonzero(sizes).tolist()
             self.n_partitions = len(self.filled)
         for name in names:
+            self.settle_meaning(name, summaries[0].schema[name])
             if is_text(summaries[0].schema[name]):
                 labels = set().union(*(s.labels[name] for s in summaries))
                 self.settle_levels(name, labels, summaries[0].schema[name])

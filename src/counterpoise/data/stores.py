@@ -18,6 +18,7 @@ from counterpoise.data.partition import Partition, arrange, comes_in_runs, refus
 from counterpoise.data.times import ONE_TIME, Times, distinct, learn_times
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, count
+from counterpoise.reading.labels import Meaning, Vocabulary
 from counterpoise.reading.sources import DataSource
 from counterpoise.reading.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.result import Array
@@ -105,29 +106,43 @@ def partition_count(n_rows: int, partition_rows: int | None) -> int:
 
 
 def assign(ids: pl.Series, n_partitions: int) -> Array:
-    """Each row's partition, from its id alone."""
+    """Each row's partition, from its id alone. No result depends on it, so Polars' quick hash will do."""
     hashes = (ids.cast(pl.String) if is_text(ids.dtype) else ids).hash(0) // 2**32 * n_partitions // 2**32
     return hashes.cast(pl.UInt16 if n_partitions < 2**16 else pl.UInt32).to_numpy()
 
 
 def hash_ids(ids: pl.Series) -> Array:
-    """A well-mixed number for each id, the same whether a whole number is stored as text or not."""
+    """A well-mixed number for each id, the same whether a whole number is stored as text or not.
+
+    Published results depend on these, so they are defined here: Polars' own hash changes between versions.
+    """
     if is_text(ids.dtype) or ids.dtype in (pl.Decimal, pl.Int128):
         ids = ids.cast(pl.String)
         whole = ids.cast(pl.Int64, strict=False)
         spelt_plainly = (whole.cast(pl.String) == ids).fill_null(False)
-        return np.where(spelt_plainly.to_numpy(), mix(whole.fill_null(0).to_numpy()), ids.hash(0).to_numpy())
-    values = ids.to_physical().to_numpy()
-    whole_numbers = values.dtype.kind in "iu" or (
-        values.dtype.kind == "f" and (values == np.round(values)).all()
-    )
-    if values.dtype.kind == "f" and not whole_numbers:
-        return np.where(
-            values == np.round(values),
-            mix(np.nan_to_num(values, posinf=0, neginf=0).astype(np.int64)),
-            ids.hash(0).to_numpy(),
+        numbers = mix(whole.fill_null(0).to_numpy())
+        return (
+            numbers if spelt_plainly.all() else np.where(spelt_plainly.to_numpy(), numbers, _hash_texts(ids))
         )
-    return mix(values.astype(np.int64)) if whole_numbers else ids.hash(0).to_numpy()
+    values = ids.to_physical().to_numpy()
+    if values.dtype.kind != "f":
+        return mix(values.astype(np.int64))
+    values = values.astype(float)
+    is_whole = (values == np.round(values)) & (np.abs(values) < 2**63)
+    return mix(np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64), values.view(np.int64)))
+
+
+def _hash_texts(texts: pl.Series) -> Array:
+    """Start from the length in UTF-8, and mix in the bytes eight at a time, as little-endian numbers."""
+    lengths = texts.str.len_bytes().fill_null(0).to_numpy().astype(np.int64)
+    content = texts.str.join("").item().encode() + bytes(8)
+    words = np.ndarray(len(content) - 7, "<u8", content, strides=1)  # one begins at every byte
+    starts, hashes = np.cumsum(lengths) - lengths, mix(lengths)
+    for offset in range(0, lengths.max(initial=0), 8):
+        rows = np.flatnonzero(lengths > offset)
+        beyond = (8 * np.maximum(offset + 8 - lengths[rows], 0)).astype(np.uint64)
+        hashes[rows] = mix(hashes[rows] ^ (words[starts[rows] + offset] << beyond >> beyond))
+    return hashes
 
 
 def mix(numbers: Array) -> Array:
@@ -141,7 +156,7 @@ def mix(numbers: Array) -> Array:
 def check_keys(keys: pl.DataFrame, first_row: int = 0) -> None:
     """Refuse a missing id or time."""
     for column in keys:
-        if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Time):
+        if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary):
             raise DataError(
                 f"Column `{column.name}` has the type {column.dtype}. Use numbers, text or dates."
             )
@@ -156,9 +171,8 @@ def check_keys(keys: pl.DataFrame, first_row: int = 0) -> None:
 def checksum(frame: pl.DataFrame, first_row: int = 0) -> int:
     """A number that changes if any value or the order of the rows does."""
     rows = mix(np.arange(first_row, first_row + frame.height)) | np.uint64(1)
-    return (
-        sum(int((hash_ids(c) if not c.null_count() else c.hash(0).to_numpy()) @ rows) for c in frame) % 2**64
-    )
+    columns = (column.cast(pl.String) if is_text(column.dtype) else column for column in frame)
+    return sum(int(column.hash(0).to_numpy() @ rows) for column in columns) % 2**64
 
 
 class Panel(NamedTuple):
@@ -181,7 +195,7 @@ class Store:
     def __init__(self, panel: Panel) -> None:
         self.source, self.id, self.time, self._imposed, self._imposed_levels = panel
         self.keys = [name for name in (self.id, self.time) if name is not None]
-        self.levels: dict[str, Levels] = {}
+        self.levels = Vocabulary()
         self.loaded: list[str] = []
         self.categories: set[str] = set()  # columns whose type says that they are categories
         self.complete: set[str] = set(self.keys)  # columns with nothing missing
@@ -189,6 +203,11 @@ class Store:
     def settle_times(self, seen: pl.Series | None) -> None:
         """Learn the times, or check that they are among those of another cohort."""
         self.times = self._imposed or (ONE_TIME if seen is None else learn_times(seen))
+        if self.time is not None:
+            labels = self.source.value_labels.get(self.source.find(self.time), {})
+            self.levels.meanings[self.time] = Meaning(
+                self.time, labels, (), self.times.labels.dtype.is_temporal()
+            )
         if self._imposed is not None and seen is not None:
             for label in seen:
                 self._imposed.position(label)
@@ -200,6 +219,10 @@ class Store:
         )
         if dtype != pl.String:
             self.categories.add(name)
+
+    def settle_meaning(self, name: str, dtype: pl.DataType) -> None:
+        """Note what a column's codes stand for."""
+        self.levels.meanings[name] = self.source.meaning(name, dtype)
 
     def load(self, names: Sequence[str]) -> None:
         """Make more columns available to the partitions."""
@@ -269,6 +292,7 @@ class MemoryStore(Store):
             raise unstable_source()
         for name in names:
             column = frame[name]
+            self.settle_meaning(name, column.dtype)
             if is_text(column.dtype):
                 self.settle_levels(name, labels_seen(column), column.dtype)
             self.arrays[name] = as_array(column, self.levels.get(name))

@@ -12,11 +12,21 @@ import numpy as np
 import polars as pl
 
 from counterpoise.errors import DataError, OptionError, count, listing
-from counterpoise.reading.values import Labels, Values, as_array, is_text, order_levels, show, spells_number
+from counterpoise.reading.values import (
+    DAY,
+    Labels,
+    Values,
+    as_array,
+    is_text,
+    order_levels,
+    show,
+    spells_number,
+)
 from counterpoise.result import Array
 
 MAX_TIMES = 10_000
 _DAY_OR_MONTH_FIRST = ("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y")
+_OFFSET = r"(Z|[+-]\d\d(:?\d\d)?)$"
 _UNAMBIGUOUS = (
     "%Y-%m-%d",
     "%Y/%m/%d",
@@ -74,6 +84,12 @@ class Times:
             raise OptionError(f"{label!r} is not a time of the study. Choose from {listing(self.names)}.")
         return self.names.index(show(label))
 
+    def at_date(self, days: float) -> float:
+        """Where a midnight, in days since 1970, falls among dated times."""
+        clock = as_array(self.labels, None)
+        nearest = int(np.argmin(np.abs(clock - days)))  # the clocks may have changed since the first
+        return float(self.numbers[nearest] + (days - clock[nearest]))
+
     def column(self, positions: Array | Sequence[int]) -> list[pl.Series]:
         """The time column of a result table; none for one decision."""
         return [self.labels.gather(np.asarray(positions, dtype=int)).alias(self.name)] if self.name else []
@@ -110,6 +126,8 @@ def learn_times(seen: pl.Series) -> Times:
     if not is_text(seen.dtype):
         labels = seen.sort()
         values = as_array(labels, None).astype(float)
+        if labels.dtype == pl.Datetime:
+            values = _elapsed(values, labels.dt.epoch("ms").to_numpy() / DAY)
         return Times(name, labels, values - values[0] if labels.dtype.is_temporal() else values)
     texts = pl.Series(name, order_levels(seen.cast(pl.String), seen.dtype), dtype=pl.String)
     numbers = _numbers_behind(texts)
@@ -125,10 +143,24 @@ def learn_times(seen: pl.Series) -> Times:
     return Times(name, texts.gather(np.argsort(numbers)), np.sort(numbers))
 
 
+def _elapsed(clock: Array, instants: Array) -> Array:
+    """Days on a scale that a change of the clocks leaves even: whole days stay whole, and so do hours."""
+    days = np.sort(clock - clock[0])
+    is_daily = np.allclose(days, np.round(days), rtol=0, atol=1e-8) and np.diff(days).all()
+    return clock if is_daily else instants
+
+
 def _numbers_behind(texts: pl.Series) -> Array | None:
     """Read labels as numbers, as days since the first date, or as a numbered series such as V1, V2."""
     if all(map(spells_number, texts)):
         return np.array([float(text) for text in texts])
+    if texts.str.contains(rf"^\d{{4}}-\d\d-\d\d[T ][\d:.]+{_OFFSET}").all():
+        spaced = texts.str.replace(" ", "T").str.replace("Z$", "+00:00")
+        instants = spaced.str.to_datetime("%Y-%m-%dT%H:%M:%S%.f%#z", strict=False)
+        clock = spaced.str.replace(_OFFSET, "").str.to_datetime("%Y-%m-%dT%H:%M:%S%.f", strict=False)
+        if not instants.null_count():
+            days = _elapsed(as_array(clock, None), as_array(instants, None))
+            return np.asarray(days - days.min())
     readings = []
     for form in (*_UNAMBIGUOUS, *_DAY_OR_MONTH_FIRST):
         dates = texts.str.to_datetime(form, strict=False)

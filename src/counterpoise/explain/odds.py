@@ -16,7 +16,7 @@ from counterpoise.data.partition import made_up
 from counterpoise.entry import check_number, expect, public
 from counterpoise.errors import OptionError, listing, suggest
 from counterpoise.explain.odds_result import OddsRatios
-from counterpoise.formula.evaluate import Scope
+from counterpoise.formula.evaluate import Scope, meaning_of
 from counterpoise.formula.expression import Node, column
 from counterpoise.formula.learn import Categories
 from counterpoise.models.model import Model, fit_of
@@ -80,6 +80,9 @@ def odds_ratios(
         raise OptionError(f"`{predictor}` is the time. cp.intercepts(fit) shows the odds at each time.")
     fixed = {fit.atom(name): list(v) if np.ndim(v) else [v] for name, v in (at or {}).items()}
     context = design.sample.context
+    for atom in fixed.keys() & variables.keys():  # a value label stands for its code
+        code = meaning_of(atom, context.meanings).code
+        fixed[atom] = fixed[atom] if context.coding(atom) else list(map(code, fixed[atom]))
     fixed |= {a: [int(context.constant(v, a)) for v in own] for a, own in fixed.items() if context.coding(a)}
     if not all(fixed.values()):
         raise OptionError("at= has an empty list. Give at least one value for each variable.")

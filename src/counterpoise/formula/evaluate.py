@@ -15,11 +15,13 @@ from counterpoise.data.copies import CopyPartition
 from counterpoise.data.partition import Partition
 from counterpoise.errors import DataError, FormulaError, listing, suggest
 from counterpoise.formula.expression import BASES, Node
+from counterpoise.reading.labels import Meaning, meanings_in
 from counterpoise.reading.values import (
     Labels,
     Values,
-    as_array,
     as_numbers,
+    check_spellings,
+    fold,
     is_missing,
     label_number,
     show,
@@ -47,13 +49,16 @@ class Context:
     )  # a treatment's labels as 0 and 1
     states: Mapping[Node, Any] = field(default_factory=dict)  # centres, knots and levels
     fills: Mapping[Node, float] = field(default_factory=dict)  # stand-ins for missing values
+    meanings: Mapping[str, Meaning] = field(default_factory=dict)  # for rows that are made up, or new
 
     def constant(self, value: str | float, other: Node) -> float:
         """What a number or quoted label means beside an expression. A treatment's labels come first."""
         coding = self.coding(other)
+        value = value if show(value) in coding else meaning_of(other, self.meanings).code(value)
         number = coding.get(show(value), label_number(value) if isinstance(value, str) else value)
         if number is None or (coding and number not in (0, 1)):
-            known = suggest(show(value), coding) if coding else "Give a number."
+            words = [*coding, *meaning_of(other, self.meanings).labels.values()]
+            known = suggest(show(value), words) if words else "Give a number."
             raise FormulaError(f"`{other.text}` cannot equal {show(value)}. {known}")
         return number
 
@@ -62,6 +67,14 @@ class Context:
         if node.op in ("lag", "baseline", "I"):
             return self.coding(node.args[0])
         return self.codings.get(node.options[0], {}) if node.op == "column" else {}
+
+
+def meaning_of(node: Node, meanings: Mapping[str, Meaning]) -> Meaning:
+    """The meaning of the column whose codes an expression hands on unchanged, if there is one."""
+    if node.op in ("lag", "baseline", "I", "C"):
+        return meaning_of(node.args[0], meanings)
+    known = meanings.get(node.options[0]) if node.op == "column" else None
+    return known or Meaning(node.text)
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,17 @@ class Scope:
             return Labels(np.maximum(values.codes, 0), values.levels)
         return np.where(is_missing(values), self.context.fills[node], values)
 
+    @property
+    def meanings(self) -> Mapping[str, Meaning]:
+        """What the columns' codes stand for. New rows without labels keep those of the model's data."""
+        own = meanings_in(self.part.levels)
+        return {**own, **self.context.meanings, **{name: m for name, m in own.items() if m.labels}}
+
+    def check_quantity(self, node: Node) -> None:
+        """Refuse to use as an amount a column that may hold codes for no answer."""
+        if not self.context.coding(node) and not any(inner.op == "C" for inner in node.walk()):
+            meaning_of(node, self.meanings).check_quantity()
+
     def is_stored(self, node: Node) -> bool:
         """Whether a node is just a numeric column, as it is stored."""
         if node.op != "column" or node in self.given or node in self.context.fills:
@@ -95,6 +119,7 @@ class Scope:
         """The value as numbers; labels must spell them."""
         values = self.value(node)
         if not isinstance(values, Labels):
+            self.check_quantity(node)
             return values
         numbers = [label_number(level) for level in values.levels]
         words = [repr(level) for level, number in zip(values.levels, numbers, strict=True) if number is None]
@@ -168,6 +193,7 @@ class Scope:
             return values[part.baseline_rows]
         k, fill = node.options
         if isinstance(values, Labels):
+            fill = fill if fill in values.levels else meaning_of(node, self.meanings).code(fill)
             levels = values.levels if fill is None else tuple(dict.fromkeys([*values.levels, show(fill)]))
             zero = next((i for i, level in enumerate(levels) if label_number(level) == 0), 0)
             code = zero if fill is None else levels.index(show(fill))
@@ -182,14 +208,31 @@ class Scope:
         is_time = other.op == "column" and other.options[0] == times.name
         if is_time and value in times.names:
             return float(times.numbers[times.position(value)])
-        if "-" in str(value) and (times.labels.dtype.is_temporal() or not is_time):
-            with suppress(ValueError):  # a date counts from 1970, or as the time from the first
-                days = (date.fromisoformat(str(value)) - date(1970, 1, 1)).days
-                return float(days - as_array(times.labels, None)[0] if is_time else days)
-        return self.context.constant(value, other)
+        meanings = self.meanings
+        if (day := _day(value)) is not None:  # a date counts from 1970, or as the time from the first
+            if is_time and times.labels.dtype.is_temporal():
+                return times.at_date(day)
+            if any(name not in meanings or meanings[name].is_date for name in other.columns) and not is_time:
+                return day
+            raise FormulaError(
+                f"`{other.text}` does not hold dates, so it cannot be compared with {value!r}. Store it as "
+                "dates, or compare it with one of its own values."
+            )
+        return replace(self.context, meanings=meanings).constant(value, other)
 
-    def _compare(self, node: Node) -> Array:
-        compare = _COMPARISONS[node.op]
+    def _decoded(self, node: Node) -> Node:
+        """A comparison with any value label replaced by its code."""
+        args = list(node.args)
+        for i, (arg, other) in enumerate(zip(node.args, node.args[::-1], strict=True)):
+            meaning = meaning_of(other, self.meanings)
+            if arg.op == "value" and meaning.labels and not self.context.coding(other):
+                levels, word = self.part.levels.get(meaning.name), arg.options[0]
+                if word not in (levels or ()) and (code := meaning.code(word)) is not word:
+                    args[i] = replace(arg, options=(code if levels is None else show(code),))
+        return replace(node, args=tuple(args))
+
+    def _compare(self, written: Node) -> Array:
+        compare, node = _COMPARISONS[written.op], self._decoded(written)
         sides = [self.value(arg) for arg in node.args]
         left, right = sides
         if isinstance(left, Labels) and isinstance(right, Labels):
@@ -198,12 +241,12 @@ class Scope:
                     f"In `{node.text}`, labels can only be compared with == or !=, or with `in`."
                 )
             for arg, other in zip(node.args, (right, left), strict=True):
-                if (
-                    arg.op == "value"
-                    and arg.options[0] not in other.levels
-                    and node not in self.context.states
-                ):
-                    label = arg.options[0]
+                if arg.op != "value":
+                    continue
+                label = arg.options[0]
+                alike = [level for level in other.levels if fold(level) == fold(label)]
+                check_spellings(node.columns[0] if node.columns else node.text, alike)
+                if label not in other.levels and written not in self.context.states:
                     raise FormulaError(
                         f"In `{node.text}`, no row has {label!r}. {suggest(label, other.levels)}"
                     )
@@ -215,6 +258,8 @@ class Scope:
                 raise FormulaError(
                     f"In `{node.text}`, compare the treatment with one of its values, using == or !=."
                 )
+            for arg in node.args if node.op not in ("==", "!=") else ():
+                self.check_quantity(arg)
             for arg, side in zip(node.args, sides[::-1], strict=True):
                 if _is_yes_or_no(arg) and np.nanmax(as_numbers(side), initial=0) > 1:
                     raise FormulaError(
@@ -239,6 +284,14 @@ def coded(values: Values, coding: Mapping[str, float]) -> Array:
     if isinstance(values, Labels):
         return values.recode([coding.get(level, np.nan) for level in values.levels])
     return np.select([values == label_number(label) for label in coding], list(coding.values()), np.nan)
+
+
+def _day(value: str | float) -> float | None:
+    """The days since 1970, if a value is a date."""
+    with suppress(ValueError):
+        if isinstance(value, str) and "-" in value:
+            return float((date.fromisoformat(value) - date(1970, 1, 1)).days)
+    return None
 
 
 def _is_number(node: Node) -> bool:

@@ -16,9 +16,10 @@ from counterpoise.data.quantiles import quantiles
 from counterpoise.data.times import Times
 from counterpoise.errors import EXAMPLE, DataError, FormulaError, count, listing, suggest
 from counterpoise.formula.bases import BSpline, NaturalSpline, Polynomial, Powers
-from counterpoise.formula.evaluate import Scope
+from counterpoise.formula.evaluate import Scope, meaning_of
 from counterpoise.formula.expression import BASES, Node
 from counterpoise.formula.sample import Sample
+from counterpoise.reading.labels import meanings_in
 from counterpoise.reading.values import Labels, Values, check_spellings, label_number, show, spells_number
 from counterpoise.result import Array
 
@@ -91,14 +92,17 @@ def learn(cohort: Cohort, sample: Sample, factors: Sequence[Node], active: Array
     states = dict(sample.context.states)
     if all(factor in states for factor in factors):
         return sample
+    meanings = meanings_in(cohort.store.levels)
     # Learning changes no row, so `known` can share the growing states.
-    known = replace(sample, context=replace(sample.context, states=states))
+    known = replace(sample, context=replace(sample.context, states=states, meanings=meanings))
     for node in (node for factor in factors for node in factor.walk() if node not in states):
         if node.op in ("center", "scale"):
             states[node] = _moments(cohort, known, node)
         elif node.op in BASES:
             states[node] = _basis(cohort, known, node)
     fresh = [factor for factor in factors if factor not in states]
+    for factor in fresh:
+        time_scope(cohort.times, known).check_quantity(factor)
     for node, seen in _levels_seen(cohort, known, fresh, active).items():
         states[node] = _categories(cohort, known, node, *seen)
     # A comparison that is listed here has met its labels, so other data need not hold them.
@@ -216,13 +220,18 @@ def _categories(cohort: Cohort, sample: Sample, node: Node, used: set[Any], labe
     reference = node.options[0] if node.op == "C" else None
     if reference is not None and sample.context.coding(node.args[0]):
         reference = sample.context.constant(reference, node.args[0])
+    elif reference not in names:
+        reference = meaning_of(node, sample.context.meanings).code(reference)
     wanted = (
         names[0]
         if reference is None
         else show(float(reference) if levels is None and not isinstance(reference, str) else reference)
     )
     if wanted not in names:
-        raise FormulaError(f"In `{node.text}`, no row has the level {reference!r}. {suggest(wanted, names)}")
+        known = [*names, *meaning_of(node, sample.context.meanings).labels.values()]
+        raise FormulaError(
+            f"In `{node.text}`, no row has the level {node.options[0]!r}. {suggest(wanted, known)}"
+        )
     return Categories(names, None if levels is not None else np.array(ordered), names.index(wanted))
 
 
@@ -245,6 +254,12 @@ def _refuse_stray_text(cohort: Cohort, sample: Sample, node: Node, names: Sequen
             f"{count(n, 'row')}{EXAMPLE}. Correct or empty those cells, or write C({node.source}) if it is "
             "a category.",
             example,
+        )
+    if not words and len({float(name.replace(",", ".")) for name in names}) < len(names):
+        raise DataError(
+            f"`{node.text}` holds text that spells one number in several ways, among "
+            f"{listing(map(repr, names))}. Convert it to numbers, or write C({node.source}) if these "
+            "are codes."
         )
     if (numeric := sum(map(bool, map(_FORMATTED.fullmatch, names)))) > _MOST_NUMERIC_LABELS:
         raise DataError(

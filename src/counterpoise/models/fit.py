@@ -145,7 +145,7 @@ def fit(
 
     if family == "multinomial" and census.people:
         sample = learn(cohort, sample, [arms := call("C", node)], census.by_time > 0)
-        response = several_arms(node, sample.context.states[arms], treated)
+        response = several_arms(node, sample.context.states[arms], treated, cohort)
     checks.check_response(cohort, sample, census, response, absorbing)
     if sampling:
         _check_sampling(cohort, sample, sampling, method)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,11 @@ import numpy as np
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.partition import Partition
 from counterpoise.errors import EXAMPLE, DataError, OptionError, count, listing, suggest
-from counterpoise.formula.evaluate import Context, Scope
+from counterpoise.formula.evaluate import Context, Scope, meaning_of
 from counterpoise.formula.expression import Node
 from counterpoise.formula.learn import Categories
 from counterpoise.formula.sample import Sample
-from counterpoise.reading.sources import fold
+from counterpoise.reading.labels import Meaning, meanings_in
 from counterpoise.reading.values import Labels, Values, check_spellings, label_number, show, spells_number
 from counterpoise.result import Array
 
@@ -30,6 +30,7 @@ class Response:
     categories: Categories | None = None  # for more than two arms
     focal: int | None = 1  # the arm that the ATT is about
     only_on: Sample | None = None  # for a loss: the rows that can have it. It counts as 0 on any other
+    meaning: Meaning = field(default_factory=lambda: Meaning(""))  # its value labels
 
     @property
     def coding(self) -> list[str]:
@@ -88,12 +89,13 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
             return {label for label, n in (("0", zeros), ("1", ones)) if n}
         return set(map(show, np.unique(values[np.isfinite(values)])[:1000]))
 
+    meaning = meaning_of(node, meanings_in(cohort.store.levels))
     labels = sorted(cohort.total(distinct), key=lambda label: (label_number(label) or 0, label))
     numbers = [label_number(label) for label in labels]
     if treated is None and set(numbers) <= {0, 1}:
         spelt = {label: number or 0.0 for label, number in zip(labels, numbers, strict=True)}
         is_text = node.op == "column" and node.options[0] in cohort.store.levels
-        return Response(node), Context(codings={node.options[0]: spelt} if is_text else {})
+        return Response(node, meaning=meaning), Context(codings={node.options[0]: spelt} if is_text else {})
     if len(labels) > 2 and not set(numbers) <= {0, 1}:
         check_spellings(
             node.text, [label for label, number in zip(labels, numbers, strict=True) if number not in (0, 1)]
@@ -112,9 +114,7 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
             f"as in treated={labels[-1] if numbers[-1] is not None else repr(labels[-1])}."
         )
     wanted = show(treated)
-    if node.op == "column" and wanted not in labels:  # Stata's or SPSS's word for one of the codes
-        known = cohort.source.value_labels.get(cohort.source.find(node.options[0]), {})
-        wanted = next((show(code) for code, word in known.items() if fold(word) == fold(wanted)), wanted)
+    wanted = wanted if wanted in labels else show(meaning.code(wanted))
     # "Yes" is 1 only beside a 0. Among 1 and 2 it could be either.
     number = label_number(wanted) if spells_number(wanted) or set(numbers) <= {0, 1} else None
     coding = {
@@ -128,7 +128,9 @@ def binary_response(cohort: Cohort, node: Node, treated: Any) -> tuple[Response,
             f"treated= applies to a column, not to `{node.text}`. Write the response as a comparison."
         )
     arms = {code: label for label, code in coding.items()}
-    return Response(node, (arms.get(0, "0"), arms[1])), Context(codings={node.options[0]: coding})
+    return Response(node, (arms.get(0, "0"), arms[1]), meaning=meaning), Context(
+        codings={node.options[0]: coding}
+    )
 
 
 def _equals(scope: Scope, node: Node, label: str) -> Array:
@@ -138,9 +140,10 @@ def _equals(scope: Scope, node: Node, label: str) -> Array:
     return np.isclose(values, float(label), rtol=1e-11, atol=0)
 
 
-def several_arms(node: Node, categories: Categories, treated: Any) -> Response:
+def several_arms(node: Node, categories: Categories, treated: Any, cohort: Cohort) -> Response:
     """A multinomial response."""
-    arms = categories.names
+    arms, meaning = categories.names, meaning_of(node, meanings_in(cohort.store.levels))
+    treated = treated if treated in arms else meaning.code(treated)
     if not 2 < len(arms) <= MAX_ARMS:
         raise DataError(
             f'`{node.text}` has {count(len(arms), "value")}, and family="multinomial" takes 3 to {MAX_ARMS}. '
@@ -148,4 +151,6 @@ def several_arms(node: Node, categories: Categories, treated: Any) -> Response:
         )
     if treated is not None and show(treated) not in arms:
         raise OptionError(f"treated={treated!r} is not a value of `{node.text}`. {suggest(treated, arms)}")
-    return Response(node, arms, categories, None if treated is None else arms.index(show(treated)))
+    return Response(
+        node, arms, categories, None if treated is None else arms.index(show(treated)), meaning=meaning
+    )

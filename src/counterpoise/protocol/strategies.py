@@ -161,6 +161,8 @@ def arm_of(response: Response, value: Any) -> float:
     """The position of the arm that the user names, or the dose."""
     words = {"always": 1, "never": 0} if len(response.arms) == 2 else {} if response.arms else {"never": 0}
     label = show(float(value) if isinstance(value, bool | np.bool_) else value)
+    if isinstance(value, str) and label not in (*response.arms, *words):
+        label = show(response.meaning.code(label))
     if label in response.arms or label in words:
         return float(response.arms.index(label) if label in response.arms else words[label])
     # Beside labels that are other numbers, such as 1 and 2, a 0 or 1 could mean either.

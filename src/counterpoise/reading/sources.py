@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from counterpoise.errors import DataError, suggest
-from counterpoise.reading.values import show
+from counterpoise.reading.columns import from_arrow, from_pandas
+from counterpoise.reading.labels import Meaning, doubtful_codes
+from counterpoise.reading.values import Value, fold
 
 Batch = Callable[[], pl.DataFrame]
 
@@ -27,7 +28,10 @@ class DataSource:
     may_reorder = False
     notes: tuple[str, ...] = ()
     paths: Sequence[Path] = ()
-    value_labels: Mapping[str, Mapping[Any, str]] = {}  # from Stata and SPSS, for display
+    # These three go by the source's own spelling of a column.
+    variable_labels: Mapping[str, str] = {}
+    value_labels: Mapping[str, Mapping[Any, str]] = {}
+    missing_codes: Mapping[str, Sequence[Value]] = {}  # already read as null; listing them settles a doubt
 
     def read(self, names: Sequence[str]) -> pl.DataFrame:
         """The named columns, whole."""
@@ -47,16 +51,24 @@ class DataSource:
             raise DataError(f"The data has no column `{name}`. {suggest(name, self.names)}")
         if len(found) > 1:
             raise DataError(f"The data has {len(found)} columns named `{name}`. Rename all but one.")
+        if is_pattern(name):
+            raise DataError(f"Polars takes the column name `{name}` for a pattern. Rename that column.")
         return found[0]
+
+    def meaning(self, name: str, dtype: pl.DataType) -> Meaning:
+        """A column's value labels, and which of its codes may be no quantity."""
+        labels = self.value_labels.get(self.find(name), {})
+        seen: set[float] = set()
+        if labels and dtype.is_numeric() and self.find(name) not in self.missing_codes:
+            for batch, _ in self.batches([name], 1_000_000, remote=False):
+                values = batch().to_series().cast(pl.Float64).drop_nulls().drop_nans().unique()
+                is_labelled = values.is_in([float(code) for code in labels if not isinstance(code, str)])
+                seen |= {*values.filter(is_labelled), *values.filter(~is_labelled).head(3)}
+        return Meaning(name, labels, doubtful_codes(labels, seen), dtype in (pl.Date, pl.Datetime))
 
     def select(self, names: Sequence[str]) -> list[pl.Expr]:
         """Expressions that pick columns under the names that the user wrote."""
         return [pl.nth(list(self.names).index(self.find(name))).alias(name) for name in names]
-
-
-def fold(name: str) -> str:
-    """A header without the case and padding that files add."""
-    return " ".join(name.casefold().split())
 
 
 class PolarsSource(DataSource):
@@ -66,11 +78,12 @@ class PolarsSource(DataSource):
         self.frame, self.names, self.n_rows = frame.clone(), frame.columns, frame.height
 
     def read(self, names: Sequence[str]) -> pl.DataFrame:
-        return pl.DataFrame([self.frame.get_column(self.find(name)).alias(name) for name in names])
+        columns = (self.frame.get_column(self.find(name)).alias(name) for name in names)
+        return pl.DataFrame([c.ext.storage() if isinstance(c.dtype, pl.Extension) else c for c in columns])
 
 
 class PandasSource(DataSource):
-    """A pandas table. Numbers are not copied, and text needs no Arrow library."""
+    """A pandas table."""
 
     def __init__(self, frame: Any) -> None:
         import pandas
@@ -86,9 +99,7 @@ class PandasSource(DataSource):
 
     def read(self, names: Sequence[str]) -> pl.DataFrame:
         labels = [self.frame.columns[list(self.names).index(self.find(name))] for name in names]
-        return pl.DataFrame(
-            [_from_pandas(self.frame[c]).alias(n) for n, c in zip(names, labels, strict=True)]
-        )
+        return pl.DataFrame([from_pandas(self.frame[c]).alias(n) for n, c in zip(names, labels, strict=True)])
 
 
 class ArrowSource(DataSource):
@@ -98,49 +109,28 @@ class ArrowSource(DataSource):
         self.table, self.names, self.n_rows = table, table.column_names, table.num_rows
 
     def read(self, names: Sequence[str]) -> pl.DataFrame:
-        with reading("the Arrow table"):
-            return pl.DataFrame([_from_arrow(self.table[self.find(name)]).alias(name) for name in names])
+        import pyarrow as pa
+
+        with reading("the Arrow table", [pa.ArrowException]):
+            columns = (pa.table(self.table.select([self.find(name)])) for name in names)
+            return pl.DataFrame(
+                [from_arrow(own).alias(name) for name, own in zip(names, columns, strict=True)]
+            )
 
 
-def _from_arrow(column: Any) -> pl.Series:
-    series = pl.Series(column)
-    if getattr(column.type, "ordered", False):  # Polars forgets the order of an Arrow dictionary
-        pieces = getattr(column, "chunks", [column])
-        levels = [level for piece in pieces for level in pl.Series(piece.dictionary).cast(pl.String)]
-        return series.cast(pl.String).cast(pl.Enum(list(dict.fromkeys(levels))))
-    return series.dt.replace_time_zone(None) if series.dtype == pl.Datetime else series
+class DaskSource(DataSource):
+    """A Dask DataFrame. The columns that are used are computed, and held in memory."""
 
+    in_memory = False
+    may_reorder = True
 
-def _from_pandas(column: Any) -> pl.Series:
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-        return pl.Series(column.to_numpy())
-    if getattr(column.dtype, "storage", None) == "pyarrow":
-        return _from_arrow(column.array.__arrow_array__())
-    if str(column.dtype).startswith(("period[Q", "period[W")):  # their labels do not say their order
-        column = column.dt.start_time
-    if column.dtype.kind in "mM":
-        naive = column.dt.tz_localize(None) if column.dtype.kind == "M" else column
-        return pl.Series(naive.dt.as_unit("us").to_numpy())
-    if column.dtype == "category":
-        codes, levels = column.cat.codes.to_numpy(), list(column.cat.categories)
-        texts = [show(level) for level in levels]
-        # pandas sorts categories unless told otherwise, and that order is not the user's choice.
-        chosen = column.cat.ordered or texts != sorted(texts)
-        distinct = pl.Series(texts, dtype=pl.Enum(list(dict.fromkeys(texts))) if chosen else pl.Categorical)
-    else:
-        try:
-            codes, uniques = column.factorize()
-        except TypeError:
-            raise DataError(
-                f"Column `{column.name}` holds lists or objects. Give one value a cell."
-            ) from None
-        levels = [level.item() if isinstance(level, np.generic) else level for level in uniques]
-        kinds = {type(level) for level in levels}
-        plain = kinds <= {int, float} or (
-            len(kinds) == 1 and kinds.pop().__module__ in ("builtins", "datetime", "decimal")
-        )
-        distinct = pl.Series(levels if plain else [show(level) for level in levels], strict=False)
-    return distinct.extend_constant(None, 1).gather(np.where(codes < 0, len(distinct), codes.astype(np.intp)))
+    def __init__(self, frame: Any) -> None:
+        self.frame, self.names, self.n_rows = frame, [str(name) for name in frame.columns], len(frame)
+
+    def read(self, names: Sequence[str]) -> pl.DataFrame:
+        labels = [self.frame.columns[list(self.names).index(self.find(name))] for name in names]
+        table = self.frame[list(dict.fromkeys(labels))].compute()
+        return pl.DataFrame([from_pandas(table[c]).alias(n) for n, c in zip(names, labels, strict=True)])
 
 
 class LazySource(DataSource):
@@ -179,6 +169,9 @@ class JoinedSource(DataSource):
         self.first, self.second = first, second
         self.names = list(dict.fromkeys([*first.names, *second.names]))
         self.n_rows, self.in_memory = first.n_rows, first.in_memory and second.in_memory
+        self.variable_labels = {**second.variable_labels, **first.variable_labels}
+        self.value_labels = {**second.value_labels, **first.value_labels}
+        self.missing_codes = {**second.missing_codes, **first.missing_codes}
 
     def _sides(self, names: Sequence[str]) -> Mapping[DataSource, list[str]]:
         sides: dict[DataSource, list[str]] = {}
@@ -193,6 +186,24 @@ class JoinedSource(DataSource):
 def has(source: DataSource, name: str) -> bool:
     """Whether a source can supply a column."""
     return name in source.names or (not source.in_memory and fold(name) in map(fold, source.names))
+
+
+def is_pattern(name: str) -> bool:
+    """Whether Polars would read a column's name as a choice of columns."""
+    return name == "*" or (name.startswith("^") and name.endswith("$"))
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """A file's size and the time of its last change."""
+    with reading(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def check_unchanged(path: Path, earlier: tuple[int, int]) -> None:
+    """Refuse to take more columns from a file that has changed."""
+    if stamp(path) != earlier:
+        raise DataError(f"{path} changed after the analysis began. Fit the models again.")
 
 
 def collect(query: pl.LazyFrame, what: str) -> pl.DataFrame:

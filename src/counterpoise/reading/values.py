@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from counterpoise.result import Array
 Levels = tuple[str, ...]
 Value = bool | int | float | str  # one cell, as a user names it
 
+DAY = 86_400_000  # in milliseconds
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 _TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
 
@@ -43,6 +45,11 @@ class Labels:
 
 
 Values = Array | Labels
+
+
+def fold(text: str) -> str:
+    """A name or label without the differences of case, padding and spelling of accents that files add."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def is_text(dtype: pl.DataType) -> bool:
@@ -104,15 +111,18 @@ def labels_seen(series: pl.Series) -> set[str]:
 
 
 def as_array(series: pl.Series, levels: Levels | None) -> Array:
-    """A column as NumPy: codes for text, days for dates, and NaN for null."""
+    """A column as NumPy: codes for text, days for dates and times, and NaN for null."""
     if levels is not None:
         codes = series.cast(pl.String).cast(pl.Enum(levels)).to_physical()
         return codes.cast(pl.Int32).fill_null(-1).to_numpy()
+    if series.dtype == pl.Datetime:  # by its own clock, so that a date begins at its own midnight
+        series = series.dt.replace_time_zone(None)
     if series.dtype in (pl.Date, pl.Datetime):
-        series = series.dt.epoch("ms") / 86_400_000
-    elif series.dtype == pl.Duration:
-        series = series.dt.total_milliseconds() / 86_400_000
-    elif not (series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null)):
+        return series.dt.epoch("ms").to_numpy() / DAY
+    if series.dtype in (pl.Duration, pl.Time):
+        spans = series.cast(pl.Duration("ns")) if series.dtype == pl.Time else series
+        return spans.dt.total_milliseconds().to_numpy() / DAY
+    if not (series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null)):
         raise DataError(
             f"Column `{series.name}` has the type {series.dtype}. Convert it to numbers, text or dates."
         )
@@ -122,10 +132,11 @@ def as_array(series: pl.Series, levels: Levels | None) -> Array:
 
 
 def check_spellings(name: str, levels: Sequence[str]) -> None:
-    """Refuse levels that differ only in letter case or spaces."""
+    """Refuse levels that differ only in letter case, spaces or how an accent is stored."""
     spellings = defaultdict(list)
     for level in levels:
-        spellings[" ".join(level.casefold().split())].append(repr(level))
+        is_composed = unicodedata.is_normalized("NFC", level)  # otherwise the two would look the same
+        spellings[fold(level)].append(repr(level) if is_composed else ascii(level))
     for variants in spellings.values():
         if len(variants) > 1:
             raise DataError(
