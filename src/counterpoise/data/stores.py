@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from counterpoise.data.partition import Partition, arrange, comes_in_runs, refus
 from counterpoise.data.times import ONE_TIME, Times, distinct, learn_times
 from counterpoise.entry import check_number
 from counterpoise.errors import DataError, count
-from counterpoise.reading.labels import Meaning, Vocabulary
+from counterpoise.reading.labels import Meaning, Vocabulary, meanings_in
 from counterpoise.reading.sources import DataSource
 from counterpoise.reading.values import Levels, as_array, is_complete, is_text, labels_seen, order_levels
 from counterpoise.result import Array
@@ -221,8 +221,11 @@ class Store:
             self.categories.add(name)
 
     def settle_meaning(self, name: str, dtype: pl.DataType) -> None:
-        """Note what a column's codes stand for."""
-        self.levels.meanings[name] = self.source.meaning(name, dtype)
+        """Note what a column's codes stand for. New rows without labels keep those of the model's data."""
+        own, earlier = self.source.meaning(name, dtype), meanings_in(self._imposed_levels).get(name)
+        self.levels.meanings[name] = (
+            replace(own, labels=earlier.labels) if earlier and not own.labels else own
+        )
 
     def load(self, names: Sequence[str]) -> None:
         """Make more columns available to the partitions."""

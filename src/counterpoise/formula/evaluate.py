@@ -49,7 +49,7 @@ class Context:
     )  # a treatment's labels as 0 and 1
     states: Mapping[Node, Any] = field(default_factory=dict)  # centres, knots and levels
     fills: Mapping[Node, float] = field(default_factory=dict)  # stand-ins for missing values
-    meanings: Mapping[str, Meaning] = field(default_factory=dict)  # for rows that are made up, or new
+    meanings: Mapping[str, Meaning] = field(default_factory=dict)  # for rows that are made up
 
     def constant(self, value: str | float, other: Node) -> float:
         """What a number or quoted label means beside an expression. A treatment's labels come first."""
@@ -99,9 +99,8 @@ class Scope:
 
     @property
     def meanings(self) -> Mapping[str, Meaning]:
-        """What the columns' codes stand for. New rows without labels keep those of the model's data."""
-        own = meanings_in(self.part.levels)
-        return {**own, **self.context.meanings, **{name: m for name, m in own.items() if m.labels}}
+        """What the columns' codes stand for."""
+        return {**self.context.meanings, **meanings_in(self.part.levels)}
 
     def check_quantity(self, node: Node) -> None:
         """Refuse to use as an amount a column that may hold codes for no answer."""

@@ -79,6 +79,6 @@ def _is_among(column: pl.Series, codes: Sequence[Value]) -> pl.Series:
         kind = column.dtype if column.dtype.is_float() else pl.Float64  # 99.9 differs in single precision
         return column.cast(kind).is_in(pl.Series(numbers, dtype=kind).implode())
     labels = column.unique().drop_nulls()
-    texts, numbers = set(map(show, codes)), {code for code in codes if not isinstance(code, str)}
+    texts, numbers = set(map(show, codes)), [float(code) for code in codes if not isinstance(code, str)]
     chosen = [own in texts or (spells_number(own) and float(own) in numbers) for own in map(show, labels)]
     return column.is_in(labels.filter(pl.Series(chosen, dtype=pl.Boolean)).implode())

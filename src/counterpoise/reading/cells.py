@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import cast
 
 import polars as pl
 
@@ -13,11 +15,16 @@ MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", ".")
 _SPACES = " \u00a0\u202f'’"  # what groups digits under either decimal mark
 
 
+def is_plain(cells: pl.Series) -> bool:
+    """Whether cells hold only visible ASCII, with no space. Joined, they take one quick search."""
+    return not cells.str.join("").str.contains("[^!-~]").item()
+
+
 def tidy(cells: pl.Series, missing: Collection[str] = ("",)) -> pl.Series:
     """Cells without their padding, with one spelling of each accent, and null where they are missing."""
-    cells = cells.str.strip_chars()
-    if cells.str.contains(r"[^\x00-\x7f]").any():
-        cells = cells.str.normalize("NFC").str.replace(r"^\u2212(\d)", "-${1}")  # a typeset minus sign
+    if not is_plain(cells):
+        cells = cells.str.strip_chars().str.normalize("NFC")
+        cells = cells.str.replace(r"^\u2212(\d)", "-${1}")  # a typeset minus sign
     absent = cells.is_in(list(missing)).fill_null(False)
     return cells.set(absent, None) if absent.any() else cells
 
@@ -45,7 +52,7 @@ def read_numbers(
 def _under(cells: pl.Series, mark: str) -> pl.Series:
     """The numbers that cells spell under a decimal mark; null where they spell none."""
     other = "," if mark == "." else "."
-    if cells.str.contains(f"[{other}{_SPACES}]").any():
+    if cells.str.join("").str.contains(f"[{other}{_SPACES}]").item():
         grouped = cells.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+([{mark}]\d*)?$")
         cells = cells.str.replace_all(f"[{other}{_SPACES}]", "").zip_with(grouped, cells)
         cells = cells.set(cells.str.contains(other, literal=True).fill_null(False), None)
@@ -74,7 +81,7 @@ def read_dates(cells: pl.Series) -> pl.Series | None:
 
 def is_exact(numbers: pl.Series) -> bool:
     """Whether numbers are small enough to have kept every digit of a whole number."""
-    return not ((numbers.abs() >= 2**53) & numbers.is_finite()).any()
+    return not any(2**53 <= abs(cast(float, end or 0)) < math.inf for end in (numbers.min(), numbers.max()))
 
 
 def narrowed(numbers: pl.Series) -> pl.Series:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -97,9 +96,8 @@ def from_arrow(table: Any) -> pl.Series:
     if pa.types.is_nested(kind) or pa.types.is_interval(kind):
         return pl.Series([None] * len(column), dtype=pl.List(pl.Null))  # refused if it is used
     series = pl.Series(column)
-    if kind == pa.binary(16):
-        known = series.unique().drop_nulls()
-        return series.replace_strict(known, [str(uuid.UUID(bytes=b)) for b in known], return_dtype=pl.String)
+    if kind == pa.binary(16):  # a UUID
+        return series.bin.encode("hex").str.replace(r"(.{8})(.{4})(.{4})(.{4})", "${1}-${2}-${3}-${4}-")
     return series
 
 

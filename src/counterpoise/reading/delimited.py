@@ -18,6 +18,7 @@ from counterpoise.reading.cells import (
     MISSING,
     decimal_mark,
     is_exact,
+    is_plain,
     narrowed,
     read_dates,
     read_numbers,
@@ -156,7 +157,9 @@ class DelimitedSource(SheetSource):
         self.names, self.width = [name.strip() for name in header.names], len(header.names)
         mark = header.mark.encode()
         # Where no cell opens with a quotation mark, one is just a character, as in 5'10".
-        self.quoted = b'"' in content and (content[:1] == b'"' or mark + b'"' in content or b'\n"' in content)
+        quote = content.find(b'"')
+        opening = re.compile(rb'"(?<![^\n ' + re.escape(mark) + rb']")')
+        self.quoted = quote >= 0 and opening.search(content, quote) is not None
         if footer > 1:
             content = content[: _start_of_last_lines(content, footer - 1)]
         self.content = content.replace(b"\n", mark + _END.encode() + b"\n")
@@ -183,7 +186,7 @@ class DelimitedSource(SheetSource):
         """The body, with columns named by their position."""
         keys = map(str, range(self.width + 1 + spare))
         schema: Mapping[str, type[pl.DataType]] = {k: pl.Float64 if k in numeric else pl.String for k in keys}
-        marked = [key for key in numeric if self.sample[key].is_in(MISSING[1:]).any()]
+        marks = {key: self.sample[key].filter(self.sample[key].is_in(MISSING[1:])) for key in numeric}
         return pl.scan_csv(
             self.content,
             has_header=False,
@@ -191,9 +194,7 @@ class DelimitedSource(SheetSource):
             quote_char='"' if self.quoted else None,
             skip_lines=self.header.last_line,
             schema=schema,
-            null_values={
-                key: self.sample[key].filter(self.sample[key].is_in(MISSING[1:]))[0] for key in marked
-            },
+            null_values={key: own[0] for key, own in marks.items() if len(own)},
             truncate_ragged_lines=True,
             missing_columns="insert",
             extra_columns="ignore",
@@ -231,10 +232,8 @@ class DelimitedSource(SheetSource):
         return frame if self._kept is None else frame.filter(self._kept)
 
     def _starts_plainly(self, cells: pl.Series) -> bool:
-        cells = cells.filter(~cells.is_in(MISSING))
-        if self.likely_decimal != ".":  # a point may group thousands
-            return False
-        return not cells.cast(pl.Float64, strict=False).null_count()
+        numbers = cells.filter(~cells.is_in(MISSING)).cast(pl.Float64, strict=False)
+        return self.likely_decimal == "." and not numbers.null_count()  # otherwise a point may group digits
 
     def _rows_with_data(self, parsed: pl.DataFrame) -> pl.Series | None:
         """Which rows are not empty, or None if all. A line with too few or too many cells is refused."""
@@ -279,9 +278,9 @@ class DelimitedSource(SheetSource):
     def _typed(self, cells: pl.Series) -> pl.Series:
         if cells.dtype.is_float():
             return narrowed(cells)
-        if self.quoted and cells.str.contains(f'["{_END}]').any():
+        if self.quoted and not is_plain(cells):
             cells = cells.str.replace_all(self.header.mark + _END, "", literal=True)
-            cells = cells.str.replace(r'^ +"(.*)" *$', "${1}")
+            cells = cells.str.replace(r'^ +"([^"]+)" *$', "${1}")  # padded further down than the top
         if cells.name in self.text:
             return tidy(cells)
         cells = tidy(cells, self.missing_marks(cells.name))

@@ -31,7 +31,8 @@ def header_score(cells: Sequence[str], wanted: Collection[str]) -> tuple[int, in
     """How well a row would serve as the header: the wanted names that it holds, or else its width."""
     names = {fold(cell) for cell in cells if cell.strip()}
     found = len(names & set(map(fold, wanted)))
-    return found, 0 if found else len(names)
+    has_index = bool(names) and len(names) == len(cells) - 1 and not cells[0]  # pandas and R leave it unnamed
+    return found, 0 if found else len(names) + has_index
 
 
 def no_header(path: Path) -> DataError:

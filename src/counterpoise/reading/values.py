@@ -118,10 +118,10 @@ def as_array(series: pl.Series, levels: Levels | None) -> Array:
     if series.dtype == pl.Datetime:  # by its own clock, so that a date begins at its own midnight
         series = series.dt.replace_time_zone(None)
     if series.dtype in (pl.Date, pl.Datetime):
-        return series.dt.epoch("ms").to_numpy() / DAY
+        return np.asarray(series.dt.epoch("ms").to_numpy() / DAY)
     if series.dtype in (pl.Duration, pl.Time):
         spans = series.cast(pl.Duration("ns")) if series.dtype == pl.Time else series
-        return spans.dt.total_milliseconds().to_numpy() / DAY
+        return np.asarray(spans.dt.total_milliseconds().to_numpy() / DAY)
     if not (series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null)):
         raise DataError(
             f"Column `{series.name}` has the type {series.dtype}. Convert it to numbers, text or dates."
