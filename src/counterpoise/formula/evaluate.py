@@ -104,8 +104,12 @@ class Scope:
 
     def check_quantity(self, node: Node) -> None:
         """Refuse to use as an amount a column that may hold codes for no answer."""
-        if not self.context.coding(node) and not any(inner.op == "C" for inner in node.walk()):
-            meaning_of(node, self.meanings).check_quantity()
+        meaning = meaning_of(node, self.meanings)
+        if meaning.doubtful and not self.context.coding(node):
+            is_category = any(inner.op == "C" for inner in node.walk())
+            # A design's factors were checked when they were learned; diagnostics may sort by their codes.
+            if not is_category and not any(node in factor.atoms for factor in self.context.states):
+                meaning.check_quantity()
 
     def is_stored(self, node: Node) -> bool:
         """Whether a node is just a numeric column, as it is stored."""

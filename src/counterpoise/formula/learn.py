@@ -93,6 +93,9 @@ def learn(cohort: Cohort, sample: Sample, factors: Sequence[Node], active: Array
     if all(factor in states for factor in factors):
         return sample
     meanings = meanings_in(cohort.store.levels)
+    unlearned = replace(sample, context=replace(sample.context, states={}, meanings=meanings))
+    for amount in (own for factor in factors for own in _amounts(factor)):
+        time_scope(cohort.times, unlearned).check_quantity(amount)
     # Learning changes no row, so `known` can share the growing states.
     known = replace(sample, context=replace(sample.context, states=states, meanings=meanings))
     for node in (node for factor in factors for node in factor.walk() if node not in states):
@@ -101,8 +104,6 @@ def learn(cohort: Cohort, sample: Sample, factors: Sequence[Node], active: Array
         elif node.op in BASES:
             states[node] = _basis(cohort, known, node)
     fresh = [factor for factor in factors if factor not in states]
-    for factor in fresh:
-        time_scope(cohort.times, known).check_quantity(factor)
     for node, seen in _levels_seen(cohort, known, fresh, active).items():
         states[node] = _categories(cohort, known, node, *seen)
     # A comparison that is listed here has met its labels, so other data need not hold them.
@@ -110,6 +111,12 @@ def learn(cohort: Cohort, sample: Sample, factors: Sequence[Node], active: Array
         {n: None for f in fresh for n in f.walk() if (n is f or n.op in ("==", "!=")) and n not in states}
     )
     return known
+
+
+def _amounts(factor: Node) -> list[Node]:
+    """The parts of a factor whose size matters, and not only which value they have."""
+    by_value = ("C", "==", "!=", "missing", "I", "lag", "baseline")
+    return [factor, *(arg for node in factor.walk() if node.op not in by_value for arg in node.args)]
 
 
 def _moments(cohort: Cohort, sample: Sample, node: Node) -> tuple[float, float]:
