@@ -59,6 +59,7 @@ def workbook(*cells, under=(), merge=None):
         ([2.625, " 0.75", "NA", None], [2.625, 0.75, None, None]),
         ([1 / 3, 1e-12], [1 / 3, 1e-12]),
         (["401.9", "401.90"], ["401.9", "401.90"]),
+        ([401.9, "401.90"], ["401.9", "401.90"]),
         ([True, False, "TRUE"], [1, 0, 1]),
         ([date(2021, 3, 4), "2021-03-05", None], [date(2021, 3, 4), date(2021, 3, 5), None]),
         ([date(2021, 3, 4), datetime(2021, 3, 4, 6)], [datetime(2021, 3, 4), datetime(2021, 3, 4, 6)]),
@@ -94,6 +95,17 @@ def test_codes_that_spell_one_number_are_a_question():
     same_tables(cp.fit("a ~ C(g)", "table.xlsx"), cp.fit("a ~ C(g)", table))
     with pytest.raises(cp.DataError, match=r"write C\(g\)"):
         cp.fit("a ~ g", "table.xlsx")
+
+
+def test_two_decimal_marks_do_not_make_a_category():
+    table = people(300).with_columns(pl.col("g").replace({"a": "1,5", "b": "2.5", "c": "3"}))
+    with pytest.raises(cp.DataError, match="one decimal mark"):
+        cp.fit("a ~ g", saved(table.write_csv()))
+
+
+@pytest.mark.parametrize("cell", ["1.5x", "1 5", "0x10", "1_0", "5%", "1-2", "1e"])
+def test_a_late_cell_that_only_begins_as_a_number_stays_text(cell):
+    assert values(saved("w,z\n" + "1,2.5\n" * 2000 + f"1,{cell}\n"))[-1] == cell
 
 
 def test_notes_under_a_table_are_left_out_and_totals_are_refused():
@@ -238,11 +250,13 @@ def test_arrow_types_that_polars_lacks():
             "id": pa.array([own.bytes for own in ids], pa.uuid()),
             "unused": pa.array([[1], [2]], pa.list_view(pa.int64())),
             "^.*$": [0, 0],
+            "z.score": [5, 6],
         }
     ).append_column(labelled, pa.array([1.0, 2.0]))
     pq.write_table(table, "table.parquet")
     assert values("table.parquet", "id") == list(map(str, ids))
     assert values("table.parquet") == [1, 2]
+    assert values("table.parquet", "z.score") == [5, 6]
     with pytest.raises(cp.DataError, match="Rename"):
         values("table.parquet", "^.*$")
 

@@ -262,7 +262,12 @@ def _refuse_stray_text(cohort: Cohort, sample: Sample, node: Node, names: Sequen
             "a category.",
             example,
         )
-    if not words and len({float(name.replace(",", ".")) for name in names}) < len(names):
+    if not words and (comma := next((name for name in names if "," in name), None)):
+        raise DataError(
+            f"`{node.text}` holds numbers stored as text, such as {comma!r}. Give them all one decimal mark "
+            f"and convert them, or write C({node.source}) if it is a category."
+        )
+    if not words and len({float(name) for name in names}) < len(names):
         raise DataError(
             f"`{node.text}` holds text that spells one number in several ways, among "
             f"{listing(map(repr, names))}. Convert it to numbers, or write C({node.source}) if these "

@@ -161,6 +161,9 @@ class WorkbookSource(SheetSource):
         numbers = read_numbers(texts, self.decimal, settle, self.path)
         if numbers is None or numbers.n_unique() < texts.n_unique():
             return None
+        padded = numbers.filter(texts.str.contains(r"^0\d|\.\d*[1-9]0+$"))  # typed as text to keep a zero
+        if padded.is_in(stored.implode()).any():
+            return None
         return narrowed(stored.fill_null(numbers))
 
     def _temporal(self, typed: Row, kinds: list[str], texts: pl.Series) -> pl.Series:
