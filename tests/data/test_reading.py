@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from support import PANEL, close, people, same_tables
 
 import counterpoise as cp
+from counterpoise.cli import main
 from counterpoise.data.stores import hash_ids, mix
 from counterpoise.data.times import learn_times
 from counterpoise.reading.files import open_source
@@ -82,6 +83,22 @@ def test_cells_of_a_workbook(cells, expected):
 def test_unclear_cells_of_a_workbook(cells, message):
     with pytest.raises(cp.DataError, match=message):
         values(workbook(*cells))
+
+
+def test_an_unreadable_column_does_not_stop_a_draft(tmp_path):
+    assert main(["init", workbook(date(2021, 5, 1), "soon")]) == 0
+    assert "#   n: " in (tmp_path / "study.toml").read_text()
+
+
+def test_the_intervals_of_a_cut_are_read_or_named():
+    table = people(300).to_pandas()
+    table["z"] = pd.cut(table["x"], [-9, -1, 0, 9])
+    table.to_feather("table.feather")
+    for data in (pa.table(table), "table.feather"):
+        try:
+            close(cp.fit("a ~ z", data).table["estimate"], cp.fit("a ~ z", table).table["estimate"])
+        except cp.DataError as error:  # some versions of pandas cannot read back what they wrote
+            assert "labels=" in str(error)
 
 
 def test_ids_and_merged_cells_in_a_workbook():

@@ -16,7 +16,7 @@ from counterpoise.data.scratch import writing
 from counterpoise.errors import DataError, printable
 from counterpoise.formula.expression import quote
 from counterpoise.reading.files import DataFile, open_source
-from counterpoise.reading.sources import is_pattern
+from counterpoise.reading.sources import readable
 from counterpoise.reading.values import label_number, show
 from counterpoise.simulation import simulate
 
@@ -45,7 +45,7 @@ def draft_study(file: DataFile, out: Path) -> None:
     """Write a commented study file that lists the data's columns."""
     source = open_source(file)
     names = [name for name in source.names if name and list(source.names).count(name) == 1]
-    names = [name for name in names if not is_pattern(name)]
+    names = readable(source, names[:300]) + names[300:]
     sample = next(source.batches(names[:300], 10_000, remote=False), None)
     if sample is None or not sample[1]:
         raise DataError(f"{file.path} has no rows. Check the file.")

@@ -105,22 +105,14 @@ def _category(name: str, column: Any) -> pl.Series:
     import pyarrow as pa
 
     column = column.unify_dictionaries() if column.num_chunks else pa.chunked_array([column.combine_chunks()])
-    own = pa.table({name: column.chunk(0).dictionary})
-    if isinstance(own.schema.field(0).type, pa.BaseExtensionType) or pa.types.is_struct(
-        own.schema.field(0).type
-    ):
-        levels = _intervals(own.column(0))
+    known = column.chunk(0).dictionary
+    if pa.types.is_struct(getattr(known.type, "storage_type", known.type)):  # the intervals of pandas.cut
+        levels: list[Any] = [" to ".join(map(show, ends.values())) for ends in known.to_pylist()]
     else:
-        levels = list(map(show, from_arrow(own)))
+        levels = from_arrow(pa.table({name: known})).to_list()
+    texts = pl.Series([level if level is None else show(level) for level in levels], dtype=pl.String)
     codes = pl.Series(pa.chunked_array([piece.indices for piece in column.chunks]))
-    texts = pl.Series(levels, dtype=pl.String).set(pl.Series(own.column(0).is_null()), None)
     return texts.cast(category_type(texts.drop_nulls().to_list(), ordered=column.type.ordered)).gather(codes)
-
-
-def _intervals(levels: Any) -> list[str]:
-    """The levels that pandas.cut makes."""
-    ends = [own.values() if isinstance(own, dict) else [own] for own in levels.to_pylist()]
-    return [" to ".join(map(show, own)) for own in ends]
 
 
 def _periods(name: str, ordinals: pl.Series, frequency: str) -> pl.Series:

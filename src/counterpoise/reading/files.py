@@ -199,4 +199,10 @@ def _read_arrow(path: Path) -> DataSource:
     import pyarrow as pa
 
     with reading(path, [pa.ArrowException]):
-        return ArrowSource(pa.ipc.open_file(path.read_bytes()).read_all())
+        try:
+            return ArrowSource(pa.ipc.open_file(path.read_bytes()).read_all())
+        except TypeError:  # pandas fails on these while Arrow is reading the file's schema
+            raise DataError(
+                f"Cannot read {path}: it seems to hold a category of intervals. Give pandas.cut labels=, and "
+                "save it again."
+            ) from None

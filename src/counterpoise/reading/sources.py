@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ class DataSource:
             raise DataError(f"The data has no column `{name}`. {suggest(name, self.names)}")
         if len(found) > 1:
             raise DataError(f"The data has {len(found)} columns named `{name}`. Rename all but one.")
-        if is_pattern(name):
+        if _is_pattern(name):
             raise DataError(f"Polars takes the column name `{name}` for a pattern. Rename that column.")
         return found[0]
 
@@ -188,7 +189,18 @@ def has(source: DataSource, name: str) -> bool:
     return name in source.names or (not source.in_memory and fold(name) in map(fold, source.names))
 
 
-def is_pattern(name: str) -> bool:
+def readable(source: DataSource, names: Sequence[str]) -> list[str]:
+    """Those of some columns whose first rows can be read. The others do no harm until they are used."""
+    try:
+        for batch, _ in islice(source.batches(names, 10_000, remote=False), 1):
+            batch()
+    except DataError:
+        half = len(names) // 2
+        return readable(source, names[:half]) + readable(source, names[half:]) if half else []
+    return list(names)
+
+
+def _is_pattern(name: str) -> bool:
     """Whether Polars would read a column's name as a choice of columns."""
     return name == "*" or (name.startswith("^") and name.endswith("$"))
 
