@@ -173,3 +173,15 @@ def test_a_study_file_refuses_part_tables_and_a_model_without_the_outcome(
         Path("study.toml").write_text(f"data = 'data.parquet'\n{text}")
         assert main(["run", "study.toml"]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_code_for_no_answer_is_not_carried_into_a_new_table(tmp_path):
+    table = with_gaps().with_columns(z=pl.when(pl.col("id") < 9).then(99).otherwise(pl.col("id") % 7), end=5)
+    table.write_csv(path := tmp_path / "data.csv")
+    file = cp.DataFile(path, value_labels={"z": {"99": "Refused"}})
+    with pytest.raises(cp.DataError, match="99 = Refused"):
+        cp.impute(file, FORMULA)
+    with pytest.raises(cp.DataError, match="99 = Refused"):
+        cp.periods(file, id="id", time="a", stop="end", every=1)
+    settled = cp.DataFile(path, value_labels={"z": {"99": "Refused"}}, missing_codes={"z": [99]})
+    assert cp.impute(settled, FORMULA, m=2)[0]["z"].max() == 6

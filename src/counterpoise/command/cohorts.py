@@ -17,6 +17,7 @@ from counterpoise.formula.terms import parse_formula
 from counterpoise.models.enrolment import columns_of
 from counterpoise.reading.files import open_source
 from counterpoise.reading.sources import DataSource, PolarsSource
+from counterpoise.reading.values import fold
 from counterpoise.records.tables import read_table
 
 
@@ -46,7 +47,9 @@ def open_study(study: Study, folder: Path, executor: Any) -> list[Cohort]:
         tables = [cp.periods(own, id=study.id, **study.periods.options()) for own in tables]
     if study.impute:
         _check_imputation_model(study)
-        tables = list(cp.impute(tables[0], id=study.id, time=time, **study.impute.options()))
+        tables = list(
+            cp.impute(_as_made_from(original, tables[0]), id=study.id, time=time, **study.impute.options())
+        )
     return [open_cohort(_as_made_from(original, own), study.id, time, names, executor) for own in tables]
 
 
@@ -84,15 +87,19 @@ def _check_imputation_model(study: Study) -> None:
         )
 
 
-def _as_made_from(original: DataSource, table: pl.DataFrame) -> DataSource:
+def _as_made_from(original: DataSource, table: pl.DataFrame | DataSource) -> DataSource:
     """A table that keeps the file's labels and provenance, and that no output may overwrite."""
+    if isinstance(table, DataSource):
+        return table
     source = PolarsSource(table)
-    source.in_memory, source.paths, source.notes, source.value_labels = (
-        False,
-        original.paths,
-        original.notes,
-        original.value_labels,
-    )
+    source.in_memory, source.paths, source.notes = False, original.paths, original.notes
+    spellings = {fold(name): name for name in table.columns}
+    for kind in ("variable_labels", "value_labels", "missing_codes"):
+        setattr(
+            source,
+            kind,
+            {spellings.get(fold(name), name): own for name, own in getattr(original, kind).items()},
+        )
     return source
 
 

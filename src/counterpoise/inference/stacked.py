@@ -89,6 +89,7 @@ def stacked_influence(
         models = [[own for own in dependences if own.factor.fitted is fitted] for fitted in fits]
         task = partial(derivatives_on_copies, models, equation, size)
     derivatives, (cohort, _) = cohort.total(task) if dependences else (), people_of(cohort)
+    numerators = {own.factor.fitted for own in dependences if own.factor.power > 0}
     for model, (derivative, in_spread) in zip(models, derivatives, strict=True):
         fitted = model[0].factor.fitted
         assert fitted.solution is not None
@@ -98,7 +99,7 @@ def stacked_influence(
             )
         directions = fitted.solution.inverse.solve(derivative)
         # A numerator moves all weights of a kind alike, which changes no estimate much.
-        reach = reach_of(cohort, fitted.solution) if left_out and model[0].factor.power < 0 else None
+        reach = reach_of(cohort, fitted.solution) if left_out and fitted not in numerators else None
         paths.append(_Path(model, directions, in_spread, reach))
         if penalised := fitted.smoothing:
             # A penalty steadies the slopes by biasing them. Read as a prior, it says how large that bias is.

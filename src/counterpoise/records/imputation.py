@@ -15,6 +15,7 @@ from counterpoise.errors import DataError, OptionError
 from counterpoise.formula.evaluate import Context, Scope
 from counterpoise.formula.expression import Node, column, outcome_named
 from counterpoise.formula.terms import parse_formula
+from counterpoise.reading.sources import DataSource
 from counterpoise.reading.values import as_numbers, is_text
 from counterpoise.records.chains import Variable, draw_donors
 from counterpoise.records.tables import person_numbers, read_table
@@ -96,6 +97,8 @@ def impute(
         values = cohort.gather(partial(_numbers, column(name)))
         if not np.isfinite(values).any():
             raise DataError(f"`{name}` is missing on every row. Take it out of the formula.")
+        if isinstance(data, DataSource) and name not in categories:
+            data.meaning(name, table[name].dtype).check_quantity()
         variable = _described(name, values, name in categories or is_text(table[name].dtype))
         if (rows := people.baseline_rows(variable.values)) is not None:
             variables[name], sources[name] = variable._replace(values=variable.values[rows]), rows

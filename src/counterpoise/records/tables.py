@@ -11,6 +11,7 @@ import polars as pl
 
 from counterpoise.errors import EXAMPLE, DataError, count
 from counterpoise.reading.files import open_source
+from counterpoise.reading.sources import DataSource
 from counterpoise.reading.values import is_text
 from counterpoise.result import Array
 
@@ -24,6 +25,9 @@ def read_table(
     spellings = {source.find(name): name for name in named}
     unique = [name for name, n in Counter(source.names).items() if name and n == 1]
     table = source.read(named if only is not None else [spellings.get(name, name) for name in unique])
+    # The labels go no further than here, unless the caller has opened the source and hands them on.
+    for own in () if isinstance(data, DataSource) else table:
+        source.meaning(own.name, own.dtype).check_quantity()
     if table.is_empty():
         raise DataError("The data has no rows. Check the file, and any filter applied to it.")
     return pl.DataFrame([own.fill_nan(None) if own.dtype.is_float() else own for own in table])
