@@ -145,3 +145,13 @@ def test_poor_matches_are_a_problem_even_with_replacement():
     assert "their matches differ" in problems(
         cp.effect(cp.match(cp.fit("a ~ x", table), exact="site", replace=True), "y")
     )
+
+
+def test_a_restricted_mean_without_events_is_still_uncertain():
+    table = study(200, 0.3).with_columns(a=1 * (pl.int_range(200) < 24), died=1 * (pl.int_range(200) >= 185))
+    curves = cp.kaplan_meier(
+        weighed(table.with_columns(years=3.0 - 1.5 * pl.col("died"))), "years", "died", times=[3]
+    )
+    rows = curves.at().table
+    assert rows.filter(measure="restricted_mean")["conf_low"][0] < 2.9
+    assert rows.filter(measure="restricted_mean_difference")["p_value"].item() > 0.05

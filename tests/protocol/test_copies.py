@@ -81,3 +81,24 @@ def test_an_outcome_model_that_adjusts_badly_for_who_starts():
     trials = cp.trials(weights, follow=1, baseline="outcome")
     assert "form is wrong" in repr(cp.msm("y ~ arm + I(baseline(l) ** 2)", trials))
     assert not cp.msm("y ~ arm + baseline(l)", trials).findings.has_problem
+
+
+def test_an_outcome_on_every_row_has_no_earlier_time():
+    weights = weighed(cp.simulate(500, seed=1).with_columns(pl.last("y").over("id")))
+    for copies, time in ((cp.trials(weights, follow=2), None), (cp.clone(weights), 1)):
+        with pytest.raises(cp.DesignError, match="never changes"):
+            cp.effect(copies, "y", time=time)
+    assert cp.effect(cp.clone(weights), "y").table["estimate"].is_finite().all()
+
+
+def test_clones_of_one_decision_are_drawn_and_reported():
+    weights = cp.weigh(cp.fit("a ~ l", VISITS.filter(t=0)))
+    cloned = cp.effect(cp.clone(weights), "event")
+    close(cloned.table[:, 1:3], cp.effect(weights, "event").table[:, 1:3])
+    assert "The protocol" in cp.report(cloned).html
+
+
+def test_a_doubly_robust_interval_on_few_followers_is_not_trusted():
+    cloned = cp.clone(weighed(cp.simulate(150, seed=1)))
+    assert "cannot be trusted" in repr(cp.effect(cloned, "y", adjust="l"))
+    assert "fewer than 10" not in repr(cp.effect(cloned, "y", adjust="l", time=0))

@@ -34,7 +34,7 @@ from counterpoise.inference.options import Interval, Options, make_plan
 from counterpoise.models.fit import on_sample
 from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import Note, cautions_in
-from counterpoise.protocol.copies import Clones
+from counterpoise.protocol.copies import Clones, Trials
 from counterpoise.protocol.copy_questions import examine_copies, needs_of_copies
 from counterpoise.protocol.exits import doubt_assumed_ends, doubt_late_entry
 from counterpoise.protocol.kinds import after_event, pattern_of, settle_kind
@@ -206,7 +206,7 @@ def open_analysis(weights: Weights, request: Request, options: Options) -> Analy
             request.ending,
             pattern,
             request.kind,
-            request.last_only and not request.competing,
+            _is_at_end(scheme, request),
             request.function,
         )
         if kind == "event" and pattern.after_event:
@@ -240,6 +240,17 @@ def open_analysis(weights: Weights, request: Request, options: Options) -> Analy
     else:
         notes = examine(scheme.protocol, outcome)
     return Analysis(weights, outcome, Inference(scheme, plan), ()).noting([*notes, *plan.cautions])
+
+
+def _is_at_end(scheme: Scheme, request: Request) -> bool:
+    """Whether only the study's last time is analysed, which alone suits an outcome that is on every row."""
+    if (
+        not request.last_only
+        or request.competing
+        or (scheme.copies and isinstance(scheme.copies.copier, Trials))
+    ):
+        return False
+    return request.when(scheme.cohort.times) == len(scheme.cohort.times) - 1
 
 
 def _original_rows(scheme: Scheme, request: Request) -> Sample:

@@ -125,6 +125,8 @@ def effect(
     scheme, times, arms = analysis.scheme, analysis.cohort.times, analysis.scheme.response.arms
     order = scheme.copies.shown if scheme.copies else (1, 0) if len(arms) == 2 else range(len(arms))
     panels, when = make_panels(analysis, arms_as_strategies(scheme, order), by), request.when(times)
+    if time is None and analysis.outcome.is_hazard and not adjust:
+        when = int(times_followed(analysis.outcome)[-1])
     cells, places = panels.cells(scheme.ledger)
     span = (
         np.arange(times_followed(analysis.outcome)[0], when + 1)
@@ -170,6 +172,7 @@ def effect(
         means,
         pairs,
         panels,
+        _when=when,
     )
 
 

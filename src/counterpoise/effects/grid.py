@@ -14,7 +14,7 @@ from scipy.special import exprel
 from counterpoise.data.times import Times
 from counterpoise.errors import OptionError
 from counterpoise.estimators.durations import Clock, so_far
-from counterpoise.inference.estimates import Estimates
+from counterpoise.inference.estimates import Estimates, pooled
 from counterpoise.result import Array
 
 
@@ -111,6 +111,8 @@ def areas_from(lived: Array, risks: Array, grid: Grid) -> Areas:
 
 def restricted_means(risks: Estimates, areas: Areas) -> Estimates:
     """The area under each survival curve up to each time."""
+    if risks.imputations:
+        return pooled([restricted_means(own, areas) for own in risks.imputations])
     n_curves, n = areas.early.shape
     early, late = areas.early.ravel(), areas.late.ravel()
     starts_later = np.arange(n_curves * n) % n > 0
@@ -118,4 +120,10 @@ def restricted_means(risks: Estimates, areas: Areas) -> Estimates:
         -sparse.diags_array([late, (early * starts_later)[1:]], offsets=[0, -1]), early + late
     )
     totals = periods.linear(sparse.block_diag([np.tri(n)] * n_curves))
+    if risks.trials is not None and (small := totals.small_sample):
+        # As for a risk, events that chance kept out of the sample could have taken away some of the area.
+        unseen = np.cumsum(areas.early + areas.late, axis=1).ravel() / (risks.trials + 1)
+        totals = totals._replace(
+            small_sample=small._replace(covariance=small.covariance + np.diag(unseen**2))
+        )
     return totals.only_where(np.isfinite(risks.values))

@@ -13,6 +13,7 @@ from counterpoise.effects.analysis import Estimated, analysis_of
 from counterpoise.effects.msm import Msm
 from counterpoise.effects.panels import Panels, describe_test, subgroup_test
 from counterpoise.effects.standardise import doubt_model
+from counterpoise.effects.trust import doubt_few_followers
 from counterpoise.errors import OptionError
 from counterpoise.explain.hypotheses import Test
 from counterpoise.inference.estimates import Estimates
@@ -64,6 +65,8 @@ class Effect(Estimated):
         )
 
     def _doubts(self) -> list[Note]:
+        if self._analysis.inference.plan.options.sequential:
+            return [*super()._doubts(), *doubt_few_followers(self._analysis.scheme, self._when)]
         if self._model is None:
             return super()._doubts()
         analysis, model = analysis_of(self._model), self._model._outcome_model

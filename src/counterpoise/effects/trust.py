@@ -14,7 +14,7 @@ from counterpoise.weighting.scheme import Scheme
 _HEAVY_TAIL = 0.5  # beyond this index, weights have no finite variance
 _ENOUGH_HEAVY = 30  # people among whom the squared weights are in effect shared
 _LONGEST_TAIL = 3000
-_FEW_EVENTS = 10
+_FEW_EVENTS = _FEW_FOLLOWERS = 10
 
 
 def doubt_heavy_weights(scheme: Scheme, outcome: Outcome) -> list[Note]:
@@ -59,6 +59,19 @@ def _tail_index(heaviest: Array, n: int) -> float:
     if np.sum(top**2) ** 2 / np.sum(top**4) > _ENOUGH_HEAVY:
         return 0.0
     return float(np.log(top[1:] / top[0]).mean())
+
+
+def doubt_few_followers(scheme: Scheme, when: int) -> list[Note]:
+    """Sequential regressions can fit a few followers so closely that their residuals say nothing."""
+    times = scheme.cohort.times
+    table = scheme.table.filter(scheme.table[:, 0] == times.labels[when]) if times.name else scheme.table
+    if table.is_empty() or table["ess"].to_numpy().min() >= _FEW_FOLLOWERS:
+        return []
+    text = (
+        f"The interval cannot be trusted, because a strategy has in effect fewer than {_FEW_FOLLOWERS} "
+        "followers. Leave adjust= out, or choose an earlier time=."
+    )
+    return [Note(text, "variance", "problem")]
 
 
 def doubt_linear_risks(scheme: Scheme, outcome: Outcome) -> list[Note]:

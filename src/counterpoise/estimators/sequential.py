@@ -151,7 +151,9 @@ class Sequential:
             places = np.searchsorted(
                 people, own.original.layout.source_rows[own.original.first_rows[own.made.owners]]
             )
-            return np.where(own.made.arms == np.arange(len(means))[:, None], influence[:, places], 0)
+            return np.where(
+                own.made.arms == np.arange(len(means))[:, None], np.swapaxes(influence[..., places], 0, 1), 0
+            )
 
         none = Equations(lambda _: iter(()), len(means), draw.weighing, RowShares(lambda _: iter(())))
         return Solved(means, lambda: Linear(none, np.eye(len(means)), direct))
@@ -162,7 +164,8 @@ class _Chain:
 
     def __init__(self, family: Family, learner: Any, n_people: int) -> None:
         self.family, self.learner = family, learner
-        self.expected, self.influence = np.zeros((2, n_people))
+        self.expected = np.zeros(n_people)
+        self.influence = np.zeros((2, n_people))  # plainly, and with each person left out of the regressions
         self.supported = True
 
     def run(self, steps: Sequence[Visits], strategy: int) -> tuple[float, Array]:
@@ -186,7 +189,7 @@ class _Chain:
             self.expected[step.person] = self._targeted(step, x, y, step.analysed, now * scales[j])
         first = steps[0]
         mean = float(np.average(self.expected[first.person], weights=first.counts))
-        self.influence[first.person] += first.counts * (self.expected[first.person] - mean)
+        self.influence[:, first.person] += first.counts * (self.expected[first.person] - mean)
         return mean if self.supported else np.nan, self.influence / first.counts.sum()
 
     def _targeted(self, step: Visits, x: tuple[Array, Array], y: Array, used: Array, weights: Array) -> Array:
@@ -200,7 +203,12 @@ class _Chain:
         y, weights = y[followers], weights[followers]
         shift = solve_dense(family, np.ones((1, len(y))), y, weights, np.zeros(1), eta[followers]).parameters
         predicted = family.mean((eta + shift)[None])
-        self.influence[step.person[followers]] += weights * (y - predicted[followers])
+        residuals, pull = (
+            weights * (y - predicted[followers]),
+            weights * family.slope((eta[followers] + shift)[None]),
+        )
+        leverage = pull / max(pull.sum(), 1e-300) + (self.learner is None) * len(x[0]) / used.sum()
+        self.influence[:, step.person[followers]] += [residuals, residuals / (1 - np.minimum(leverage, 0.9))]
         return predicted
 
     def _fitted(self, step: Visits, x: tuple[Array, Array], y: Array, used: Array) -> Array:

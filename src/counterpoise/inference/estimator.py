@@ -93,7 +93,8 @@ class Linear(NamedTuple):
     directions: Array | None = (
         None  # the estimates' (rows) slopes in the equations' sums, unless those are they
     )
-    direct: RowValues | None = None  # each person's (columns) further influence, which no weight multiplies
+    # Each person's (columns) further influence, which no weight multiplies; or a plain and a left-out one.
+    direct: RowValues | None = None
     moving_target: bool = False  # whether the treatment model's tilt multiplies that after all
 
 

@@ -53,7 +53,9 @@ def folded(parts: Iterable[Partition], values: RowValues) -> Array:
         own = values(part)
         if isinstance(part, CopyPartition):
             sums = np.zeros((*own.shape[:-1], part.original.n_people))
-            for into, row in zip(np.atleast_2d(sums), np.atleast_2d(own), strict=True):
+            for into, row in zip(
+                sums.reshape(-1, sums.shape[-1]), own.reshape(-1, own.shape[-1]), strict=True
+            ):
                 if row.any():
                     into[:] = np.bincount(part.made.owners, row, len(into))
             own = sums

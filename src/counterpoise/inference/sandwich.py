@@ -52,7 +52,7 @@ def _squares(
     if own is not None:
         sums[1], sizes = linear.equations.leverage.left_out(sums[1], own)
     if direct is not None:
-        sums = linear.directions @ sums + direct
+        sums = linear.directions @ sums + (direct[: len(sums)] if direct.ndim == 3 else direct)
         sizes = None if own is None else np.einsum("ij,ij->j", sums[1], sums[1])
     if centre is not None:
         sums = centre(sums)

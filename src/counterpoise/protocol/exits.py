@@ -11,7 +11,7 @@ from counterpoise.data.partition import Partition
 from counterpoise.data.status import Status, first_reason
 from counterpoise.data.stores import hash_ids, mix
 from counterpoise.errors import EXAMPLE, DesignError, count
-from counterpoise.formula.expression import Node
+from counterpoise.formula.expression import Node, call
 from counterpoise.formula.sample import Sample
 from counterpoise.formula.terms import Formula
 from counterpoise.models.fitted import Fitted
@@ -141,10 +141,10 @@ def doubt_assumed_ends(protocol: Protocol, outcome: Outcome) -> list[Note]:
         exits, what = partial(_planned, outcome), "The planned end of follow-up"
     else:
         return []
+    treatment = protocol.treatment
+    ignored = treatment, treatment and call("cum", treatment), outcome.node if outcome.is_hazard else None
     sizes = count_exits(protocol.cohort, exits)
-    link = sizes[0] and strongest_link(
-        protocol, outcome, exits, sizes, (protocol.treatment, outcome.node if outcome.is_hazard else None)
-    )
+    link = sizes[0] and strongest_link(protocol, outcome, exits, sizes, ignored)
     text = (
         f"{what} depends on {link}. If that bears on the outcome and is not in the outcome model, the "
         "estimate is biased. With a row for each person and period, fit `dropout(...) ~ ...` and multiply "

@@ -89,7 +89,8 @@ def settle_kind(outcome: Node, pattern: Pattern, stated: Kind | None, last_only:
         raise DesignError(
             f"`{name}` never changes within anyone, so it looks like one outcome copied onto every row, "
             "where it would be paired with unfinished histories. An event is 1 only on the row where it "
-            f"happens. For an outcome at the end, {setting('msm', rows='last')}."
+            f"happens. For an outcome at the end, {setting('msm', rows='last')}; it has no earlier time=, "
+            "and suits no trials."
         )
     if stated == "event" and pattern.not_binary:
         raise DataError(

@@ -60,9 +60,9 @@ def from_wide(data: Any, stems: Sequence[str], *, id: str, time: str = "t") -> p
     stems = list(dict.fromkeys([stems] if isinstance(stems, str) else stems))
     source = open_source(data, [id], [id])
     table = read_table(source, [id], id)
-    for own in table:
-        if source is not data or numbered_columns([own.name]).keys() & set(stems):
-            source.meaning(own.name, own.dtype).check_quantity()
+    for name, dtype in table.schema.items():
+        if source is not data or numbered_columns([name]).keys() & set(stems):
+            source.meaning(name, dtype).check_quantity()
     check_keys(table[[id]])
     refuse_people(
         table[id].filter(table[id].is_duplicated()),

@@ -18,6 +18,7 @@ from counterpoise.entry import check_number, public
 from counterpoise.errors import count
 from counterpoise.protocol.copies import Trials
 from counterpoise.result import Array, Table, with_keys
+from counterpoise.weighting import summary
 from counterpoise.weighting.export import write_frames
 from counterpoise.weighting.weights import Weights
 
@@ -102,7 +103,7 @@ class CopiedWeights(Weights):
         scheme, times = self._scheme, self._scheme.cohort.times
         assert scheme.copies is not None
         if times.name is None:
-            return super().plot(ax)
+            return summary.plot(scheme.table, times, ax)
         with style.canvas(ax, 3.4) as ax:
             for i, arm in enumerate(scheme.copies.shown):
                 own = scheme.table.filter(arm=scheme.response.arms[arm])
