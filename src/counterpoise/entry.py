@@ -31,26 +31,20 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _controller = functools.cache(ThreadpoolController)
-_lock = threading.Lock()
-_limits = ExitStack()
-_callers = 0
+_holder = threading.Lock()
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """Hold BLAS to one thread: partitions are the unit of parallel work, and its threads compete."""
-    global _callers
-    with _lock:
-        if _callers == 0:
-            _limits.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _callers += 1
-    try:
+    """Hold BLAS to one thread: partitions are the unit of parallel work, and its threads compete.
+
+    Only the first caller sets the limit, because only the thread that set it can be sure to lift it.
+    """
+    with ExitStack() as stack:
+        if _holder.acquire(blocking=False):
+            stack.callback(_holder.release)
+            stack.enter_context(_controller().limit(limits=1, user_api="blas"))
         yield
-    finally:
-        with _lock:
-            _callers -= 1
-            if _callers == 0:
-                _limits.close()
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:

@@ -59,6 +59,13 @@ assert is_default()
     subprocess.run([sys.executable, "-c", program, tmp_path / "weights.csv"], check=True)
 
 
+def test_a_pass_over_several_partitions_gives_blas_its_threads_back(visits):
+    before = threadpool_info()
+    weights = cp.weigh(cp.fit("a ~ l", visits, **PANEL, executor=cp.Local(threads=2, partition_rows=500)))
+    assert weights.table.height and len(weights.values)
+    assert all(library in threadpool_info() for library in before)
+
+
 def test_overlapping_fits_give_blas_its_threads_back(visits):
     cp.fit("a ~ l", visits, **PANEL)
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(3) as pool:

@@ -63,7 +63,8 @@ class Cohort:
 
     def total(self, task: Callable[[Partition], T], only: range | None = None) -> T:
         """The sum of the partitions' results."""
-        return reduce(add, self.map(task, only))
+        with serial_blas():
+            return reduce(add, self.map(task, only))
 
     def gather(self, task: Callable[[Partition], Array], into: Array | None = None, fill: float = 0) -> Array:
         """Values on every row (the last axis), in the caller's order; `fill` outside the subset."""

@@ -96,11 +96,12 @@ class ProductLimit:
         def shares(part: Partition) -> Array:
             rows, found = self.clock.sample.rows(part), np.zeros((self.cells.size, n_times, part.n_people))
             for i, w in enumerate(self._by_arm(weighing, part)):
-                own = np.flatnonzero(w)
-                until = np.minimum(held[i, self.clock.reached(part)[own]], held[i, self.reached, None])
-                found[i][:, rows.person[own]] = (
-                    until * w[own] / np.maximum(noise[i, self.reached, None], 1e-300)
-                )
+                weights, until = np.zeros((2, part.n_people))
+                weights[rows.person], until[rows.person] = w, held[i, self.clock.reached(part)]
+                for row, stop in zip(found[i], self.reached, strict=True):
+                    np.multiply(
+                        np.minimum(until, held[i, stop]) / max(noise[i, stop], 1e-300), weights, out=row
+                    )
             return found.reshape(risks.size, -1)
 
         return Solved(risks.ravel(), lambda: Linear(Equations(scores, risks.size, weighing, Shares(shares))))

@@ -48,7 +48,7 @@ def add_scores(totals: Array, part: Partition, scores: RowScores, factor: Array 
 
 def folded(parts: Iterable[Partition], values: RowValues) -> Array:
     """Values whose last axis is copies, added up by person."""
-    total: Any = 0
+    total = None
     for part in parts:
         own = values(part)
         if isinstance(part, CopyPartition):
@@ -59,8 +59,8 @@ def folded(parts: Iterable[Partition], values: RowValues) -> Array:
                 if row.any():
                     into[:] = np.bincount(part.made.owners, row, len(into))
             own = sums
-        total = total + own
-    return np.asarray(total)
+        total = own if total is None else total + own
+    return np.asarray(0 if total is None else total)
 
 
 def derivatives_on_copies(

@@ -39,10 +39,11 @@ class Shares:
         return np.asarray(folded(parts(), self.of) * sums)
 
     def left_out(self, sums: Array, own: Array) -> tuple[Array, Array]:
-        """Units' sums as they would be seen from outside; and how influential each unit is."""
+        """Units' sums changed in place to how they look from outside; and how influential each is."""
         with np.errstate(all="ignore"):
-            corrected = sums / (1 - np.clip(np.nan_to_num(own / sums), 0, _MOST))
-        return corrected, np.einsum("ij,ij->j", corrected, corrected)
+            for row, part in zip(sums, own, strict=True):
+                row /= 1 - np.fmin(np.fmax(part / row, 0), _MOST)
+        return sums, np.einsum("ij,ij->j", sums, sums)
 
 
 @dataclass(frozen=True, eq=False)
