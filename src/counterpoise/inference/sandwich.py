@@ -71,8 +71,9 @@ def sum_squares(cohort: Cohort, influence: Influence, linear: Linear, plan: Plan
     survey = plan.survey
     cluster = survey.nested if survey else plan.cluster
     people, parts_of = people_of(cohort)
-    # Copies can have so many equations that their sums must be taken for a few people at a time.
-    most = max(_SUMS_AT_ONCE // influence.size, 2000) if people is not cohort else cohort.n_people
+    # Curves and copies can have so many equations that their sums must be taken for a few people at a time.
+    is_wide = people is not cohort or (cohort.time is None and influence.size > 50)
+    most = max(_SUMS_AT_ONCE // influence.size, 2000) if is_wide else cohort.n_people
 
     def counted(part: Partition) -> Array:
         return folded(parts_of(part), lambda own: own.sum_by_person(own.rows, weighing.values(own))) > 0
