@@ -61,6 +61,10 @@ def test_months_do_not_drift_and_text_dates_are_dates():
     assert found["day"].to_list() == [date(2024, 1, 31), date(2024, 2, 29), date(2024, 3, 31)]
     assert found["x"].to_list() == ["u", "u", "v"]
     assert cp.periods(table, **CLOCK, every="2 weeks").height == 7
+    day_first = table.with_columns(day=pl.Series(["31/01/2024", "30/03/2024"]))
+    assert_frame_equal(cp.periods(day_first, **CLOCK, every="1 month"), found)
+    with pytest.raises(cp.DataError, match="day or the month first"):
+        cp.periods(table.with_columns(end=pl.lit("04/05/2024")), **CLOCK, every="1 month")
 
 
 STRETCHES = pl.DataFrame(

@@ -150,6 +150,21 @@ def _elapsed(clock: Array, instants: Array) -> Array:
     return clock if is_daily else instants
 
 
+def dates_in_text(texts: pl.Series) -> pl.Series | None:
+    """Text as dates and times, if it all has one of the usual forms. One that reads two ways is refused."""
+    readings = []
+    for form in (*_UNAMBIGUOUS, *_DAY_OR_MONTH_FIRST):
+        dates = texts.str.to_datetime(form, strict=False)
+        if dates.null_count() == texts.null_count() and (dates.dt.year() > 1000).all():
+            readings.append(dates)
+    if any((reading != readings[0]).any() for reading in readings):
+        raise DataError(
+            f"The dates in `{texts.name}`, such as {texts[-1]!r}, could have the day or the month first. "
+            "Write them as 2024-01-31."
+        )
+    return next(iter(readings), None)
+
+
 def _numbers_behind(texts: pl.Series) -> Array | None:
     """Read labels as numbers, as days since the first date, or as a numbered series such as V1, V2."""
     if all(map(spells_number, texts)):
@@ -161,19 +176,9 @@ def _numbers_behind(texts: pl.Series) -> Array | None:
         if not instants.null_count():
             days = _elapsed(as_array(clock, None), as_array(instants, None))
             return np.asarray(days - days.min())
-    readings = []
-    for form in (*_UNAMBIGUOUS, *_DAY_OR_MONTH_FIRST):
-        dates = texts.str.to_datetime(form, strict=False)
-        if not dates.null_count() and (dates.dt.year() > 1000).all():
-            days = as_array(dates, None)
-            readings.append(days - days.min())
-    if any((reading != readings[0]).any() for reading in readings):
-        raise DataError(
-            f"The dates in `{texts.name}`, such as {texts[-1]!r}, could have the day or the month first. "
-            "Write them as 2024-01-31."
-        )
-    if readings:
-        return np.asarray(readings[0])
+    if (dates := dates_in_text(texts)) is not None:
+        days = as_array(dates, None)
+        return np.asarray(days - days.min())
     if all(re.fullmatch(r"\d{4}-\d\d", text) for text in texts):
         months = np.array([12.0 * int(text[:4]) + int(text[5:]) for text in texts])
         return np.asarray(months - months.min())

@@ -225,8 +225,14 @@ class RiskCurves(Estimated):
                     style.label(name, 28),
                     np.isfinite(risk),
                 )
+                # The last step needs some width, or its interval would not show.
+                band = (
+                    [np.append(x, x[-1] + 0.25), np.append(low, low[-1]), np.append(high, high[-1])]
+                    if as_steps and not self._is_continuous
+                    else [x, low, high]
+                )
                 ax.fill_between(
-                    x, low, high, step="post" if as_steps else None, color=colour, alpha=0.15, linewidth=0
+                    *band, step="post" if as_steps else None, color=colour, alpha=0.15, linewidth=0
                 )
                 if self._is_continuous:
                     ax.step([0, *x[known]], [0, *risk[known]], where="post", color=colour, label=text)

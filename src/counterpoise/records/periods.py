@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from counterpoise.data.stores import check_keys
-from counterpoise.data.times import MAX_TIMES
+from counterpoise.data.times import MAX_TIMES, dates_in_text
 from counterpoise.entry import check_number, public
 from counterpoise.errors import DataError, OptionError
 from counterpoise.reading.values import as_array, is_text
@@ -155,13 +155,8 @@ def periods(
 def _clock(values: pl.Series, zone: str | None) -> pl.Series:
     """A column as numbers, or as dates and times as they read on the wall of one time zone."""
     if is_text(values.dtype):
-        text = values.cast(pl.String).str.replace("T", " ")
-        for dates in (
-            text.str.to_date("%Y-%m-%d", strict=False),
-            text.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False),
-        ):
-            if dates.null_count() == text.null_count():
-                return dates
+        if (dates := dates_in_text(values.cast(pl.String))) is not None:
+            return dates.cast(pl.Date) if (dates == dates.dt.truncate("1d")).all() else dates
         raise DataError(
             f"`{values.name}` holds text that is no date. Give numbers, or dates written as 2024-01-31."
         )
