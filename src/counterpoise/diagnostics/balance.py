@@ -59,7 +59,7 @@ class Balance(Result):
     @property
     def _measure(self) -> str:
         """The column that holds the imbalance: "smd", or "correlation" for a dose."""
-        return "smd" if "smd" in self._rows.columns else "correlation"
+        return measure_in(self._rows)
 
     @property
     def pooled(self) -> Table:
@@ -327,3 +327,8 @@ def _subgroup(model: ModelFit, scheme: Scheme, by: str | None) -> Variable | Non
     if variable.levels and len(variable.levels.names) > 50:
         raise OptionError(f'`{by}` has more than 50 levels. Group them, as in by="I({by} > 0)".')
     return variable
+
+
+def measure_in(table: pl.DataFrame) -> str:
+    """The column of a balance table that holds the imbalance after weighting."""
+    return "smd" if "smd" in table.columns else "correlation"

@@ -23,7 +23,6 @@ from counterpoise.formula.sample import Sample
 from counterpoise.models.model import Model
 from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import about, cautions_in, setting
-from counterpoise.protocol.copy_questions import needs_of_copies
 from counterpoise.protocol.exits import unmodelled_exits
 from counterpoise.protocol.ledger import TREATMENT
 from counterpoise.protocol.links import count_exits
@@ -131,11 +130,7 @@ def ranked(findings: Iterable[Finding]) -> Findings:
 
 def _positivity(scheme: Scheme, source: Source) -> Iterator[Finding]:
     model, is_treatment = source.model, source.stage == TREATMENT
-    needs = (
-        needs_of_copies(scheme.copies, len(scheme.protocol.response.arms))
-        if scheme.copies and is_treatment
-        else None
-    )
+    needs = scheme.needs if is_treatment else None
     if message := failure(scheme.protocol, source, needs):
         yield Finding("problem", "positivity", message)
     texts = {

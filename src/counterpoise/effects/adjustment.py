@@ -54,9 +54,7 @@ def sequential(analysis: Analysis, terms: Sequence[Term], learner: Any, has_subg
     }
     for factor in formula.factors:
         check_history(factor, cohort.time)
-        firsts = {
-            name for node in factor.walk() if node.op == "baseline" for name in node.args[0].current_columns
-        }
+        firsts = factor.baseline_columns
         if used := later & (factor.current_columns | firsts) or set(treatment.columns) & firsts:
             raise DesignError(
                 f"adjust= reads `{min(used)}` before it is known. Use lag({quote(min(used))}), or leave it "

@@ -35,7 +35,7 @@ from counterpoise.models.fit import on_sample
 from counterpoise.models.model_fit import ModelFit
 from counterpoise.notes import Note, cautions_in
 from counterpoise.protocol.copies import Clones, Trials
-from counterpoise.protocol.copy_questions import examine_copies, needs_of_copies
+from counterpoise.protocol.copy_questions import examine_copies
 from counterpoise.protocol.exits import doubt_assumed_ends, doubt_late_entry
 from counterpoise.protocol.kinds import after_event, pattern_of, settle_kind
 from counterpoise.protocol.outcomes import Outcome, Request, counted_rows, read_outcome
@@ -73,7 +73,7 @@ class Analysis:
     @property
     def target(self) -> Target:
         protocol = self.protocol
-        first = int(np.flatnonzero(protocol.time_zeros)[0]) if protocol.late_entrants else None
+        first = protocol.first_time if protocol.late_entrants else None
         if copies := self.scheme.copies:
             return Target(
                 self.scheme.estimand, copies.focal, first if isinstance(copies.copier, Clones) else None
@@ -112,8 +112,7 @@ class Analysis:
 
     def check_positivity(self) -> None:
         """Refuse an analysis that needs an arm where the data never show it."""
-        copies, protocol = self.scheme.copies, self.protocol
-        check_positivity(protocol, needs_of_copies(copies, len(protocol.response.arms)) if copies else None)
+        check_positivity(self.protocol, self.scheme.needs)
 
     @property
     def weights_findings(self) -> list[Finding]:
@@ -268,7 +267,7 @@ def _on_original(scheme: Scheme, outcome: Outcome) -> Outcome:
     sample = counted = _original_rows(scheme, request)
     if request.last_only and isinstance(scheme.copies.copier, Clones):
         when = request.when(scheme.cohort.times)
-        sample = counted.within(lambda part: part.rows.time == when)
+        sample = counted.at_time(when)
     return replace(
         outcome, request=request._replace(formula=request.formula.only([()])), counted=counted, sample=sample
     )

@@ -108,7 +108,7 @@ def contrast(
     at = f" at {times.describe([when])}" if times.name else ""
     versus = f": {strategies[0].name} against {strategies[1].name}" if len(strategies) == 2 else ""
     heading = f"Mean `{outcome.node.text}`{at}{versus} {analysis.scheme.among}".strip()
-    at_that_time = replace(outcome, sample=outcome.sample.within(lambda part: part.rows.time == when))
+    at_that_time = replace(outcome, sample=outcome.sample.at_time(when))
     return Effect(
         replace(analysis, outcome=at_that_time),
         heading,

@@ -19,6 +19,7 @@ from counterpoise.effects.panels import (
     need_arms,
     outcome_within,
     times_followed,
+    times_until,
 )
 from counterpoise.effects.standardise import model_free
 from counterpoise.engine.families import Gaussian, Logistic
@@ -128,11 +129,7 @@ def effect(
     if time is None and analysis.outcome.is_hazard and not adjust:
         when = int(times_followed(analysis.outcome)[-1])
     cells, places = panels.cells(scheme.ledger)
-    span = (
-        np.arange(times_followed(analysis.outcome)[0], when + 1)
-        if analysis.outcome.is_hazard
-        else np.array([when])
-    )
+    span = times_until(analysis.outcome, when)
     if not len(span):
         raise OptionError(f"Follow-up starts after {times.describe([when])}. Choose a later time=.")
     estimator, notes = (

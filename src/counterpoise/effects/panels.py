@@ -250,3 +250,8 @@ def times_followed(outcome: Outcome) -> Array:
     """The positions of the times from the first that has rows to the last."""
     filled = np.flatnonzero(outcome.census.by_time)
     return np.arange(filled[0], filled[-1] + 1)
+
+
+def times_until(outcome: Outcome, when: int) -> Array:
+    """The times behind an estimate at one of them: all so far for a risk, and that one alone for a mean."""
+    return np.arange(times_followed(outcome)[0], when + 1) if outcome.is_hazard else np.array([when])

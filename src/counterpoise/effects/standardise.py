@@ -12,7 +12,12 @@ import numpy as np
 
 from counterpoise.data.partition import Partition
 from counterpoise.effects.analysis import Analysis
-from counterpoise.effects.panels import Panels, arms_as_strategies, read_strategies, times_followed
+from counterpoise.effects.panels import (
+    Panels,
+    arms_as_strategies,
+    read_strategies,
+    times_until,
+)
 from counterpoise.errors import CounterpoiseError, DesignError
 from counterpoise.estimators.cox import CoxOnDurations
 from counterpoise.estimators.incidence import IncidenceByDuration, IncidenceByVisit
@@ -88,7 +93,7 @@ def model_free(outcome: Outcome, cells: ArmCells, times: Array) -> Estimator:
     if outcome.is_hazard:
         return LifeTable(outcome, cells, times)
     (when,) = times
-    return Means(replace(outcome, sample=outcome.sample.within(lambda part: part.rows.time == when)), cells)
+    return Means(replace(outcome, sample=outcome.sample.at_time(when)), cells)
 
 
 def doubt_model(
@@ -98,7 +103,7 @@ def doubt_model(
     scheme, outcome = analysis.scheme, analysis.outcome
     if outcome.request.duration or not scheme.response.arms or analysis.target.time is not None:
         return []
-    times = np.arange(times_followed(outcome)[0], when + 1) if outcome.is_hazard else np.array([when])
+    times = times_until(outcome, when)
     with suppress(CounterpoiseError):  # where there is no model-free answer, there is nothing to compare
         usual = [(None, arm) for arm in scheme.response.arms[::-1]]
         panels = Panels(strategies or read_strategies(analysis, None if scheme.copies else usual, when))

@@ -92,6 +92,13 @@ class Node:
         )
 
     @property
+    def baseline_columns(self) -> set[str]:
+        """The columns whose value on the first row it uses, through `baseline`."""
+        return {
+            name for node in self.walk() if node.op == "baseline" for name in node.args[0].current_columns
+        }
+
+    @property
     def conjuncts(self) -> list[Node]:
         """The conditions that `and` joins in it."""
         return [inner for arg in self.args for inner in arg.conjuncts] if self.op == "and" else [self]

@@ -90,6 +90,10 @@ class Sample:
         """An expression's value on the rows used."""
         return self.scope(part).number(node)[self.rows(part).index]
 
+    def at_time(self, time: int) -> Sample:
+        """The rows at one position among the times."""
+        return self.within(lambda part: part.rows.time == time)
+
     def within(self, restriction: Callable[[Partition], Array]) -> Sample:
         """The rows that also pass a test."""
         return replace(self, restrictions=(*self.restrictions, restriction))

@@ -53,10 +53,10 @@ def _squares(
         sums[1], sizes = linear.equations.leverage.left_out(sums[1], own)
     if direct is not None:
         sums = linear.directions @ sums + (direct[: len(sums)] if direct.ndim == 3 else direct)
-        sizes = None if own is None else np.einsum("ij,ij->j", sums[1], sums[1])
     if centre is not None:
         sums = centre(sums)
-        sizes = None if own is None else np.einsum("ij,ij->j", sums[1], sums[1])
+    if own is not None and (direct is not None or centre is not None):
+        sizes = np.einsum("ij,ij->j", sums[1], sums[1])
     covariances = np.array([own @ own.T for own in sums])
     if sizes is None:
         return Squares(covariances, 0, [])

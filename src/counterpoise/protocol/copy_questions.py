@@ -44,13 +44,7 @@ def check_conditions(protocol: Protocol, conditions: Sequence[Node]) -> None:
             raise DesignError(
                 f"{code(condition.text)} looks into the future. Use only what is known before the treatment."
             )
-        firsts = {
-            name
-            for node in condition.walk()
-            if node.op == "baseline"
-            for name in node.args[0].current_columns
-        }
-        if used := later & (condition.current_columns | firsts):
+        if used := later & (condition.current_columns | condition.baseline_columns):
             name = quote(min(used))
             raise DesignError(
                 f"{code(condition.text)} reads `{name}`, which is not known before that row's treatment. "

@@ -156,7 +156,7 @@ def doubt_assumed_ends(protocol: Protocol, outcome: Outcome) -> list[Note]:
 
 def doubt_late_entry(protocol: Protocol, outcome: Outcome, held: Formula) -> list[Note]:
     """A problem if late entrants differ from those whom they join, in a covariate that is not held."""
-    ledger, first = protocol.ledger, int(np.flatnonzero(protocol.time_zeros)[0])
+    ledger, first = protocol.ledger, protocol.first_time
 
     def entries(part: Partition) -> Exits:
         rows = outcome.counted.uses(part) & (part.rows.time > first)

@@ -133,7 +133,7 @@ def read_outcome(
                 "all rows, and use cp.risk_curves. If it is measured only at the end, leave it empty for "
                 "people who leave."
             )
-        sample = counted.within(lambda part: part.rows.time == when)
+        sample = counted.at_time(when)
     census = take_census(
         cohort, sample, [*request.ending.atoms, *formula.atoms, *filter(None, [request.duration])]
     )

@@ -173,6 +173,11 @@ class Protocol:
         return self.cohort.total(lambda part: part.rows.sum_by_time(ledger.starts(part))).astype(int)
 
     @property
+    def first_time(self) -> int:
+        """The position of the earliest time at which anyone starts follow-up."""
+        return int(np.flatnonzero(self.time_zeros)[0])
+
+    @property
     def late_entrants(self) -> int:
         """How many people start follow-up after the first who do."""
         starts = self.time_zeros[self.time_zeros > 0]

@@ -93,7 +93,7 @@ def course_of(protocol: Protocol, given: Any, until: int, name: str | None = Non
 
 def _with_lead_in(protocol: Protocol, course: Array, name: str, is_sequence: bool) -> Array:
     """The course with what the data record before the one decision, which no strategy can change."""
-    zero, filled = int(np.flatnonzero(protocol.time_zeros)[0]), course.copy()
+    zero, filled = protocol.first_time, course.copy()
     arm = course[zero] if protocol.response.arms else 0
     for (time, chosen), values in lead_in(protocol).items():
         if time < zero and chosen == arm and len(values) == 1:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import polars as pl
 
-from counterpoise.diagnostics.balance import Balance, balance
+from counterpoise.diagnostics.balance import Balance, balance, measure_in
 from counterpoise.diagnostics.calibration import Calibration, calibration
 from counterpoise.diagnostics.finding import Finding
 from counterpoise.diagnostics.findings import Findings, diagnose
@@ -164,9 +164,7 @@ def worst_balance(imputed: Sequence[Weights], **options: Any) -> Result:
 
     def largest(found: Result) -> float:
         table = found.summary()
-        return float(
-            table["smd" if "smd" in table.columns else "correlation"].abs().fill_null(0).to_numpy().max()
-        )
+        return float(table[measure_in(table)].abs().fill_null(0).to_numpy().max())
 
     worst = max((balance(own, **options) for own in imputed), key=largest)
     if len(imputed) == 1:

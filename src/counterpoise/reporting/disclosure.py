@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from counterpoise.diagnostics.balance import Balance
+from counterpoise.diagnostics.balance import Balance, measure_in
 from counterpoise.diagnostics.calibration import Calibration
 from counterpoise.diagnostics.findings import Findings
 from counterpoise.diagnostics.followers import FollowerBalance
@@ -152,7 +152,7 @@ def _imbalances(results: list[Any]) -> set[str]:
     """The imbalances in any balance tables, as a finding would quote them."""
     tables = [own.table for own in results if isinstance(own, Balance | FollowerBalance)]
     tables += [own._pooled for own in results if isinstance(own, Balance)]
-    sizes = (table["smd" if "smd" in table.columns else "correlation"].abs().drop_nulls() for table in tables)
+    sizes = (table[measure_in(table)].abs().drop_nulls() for table in tables)
     return {f"{size:.2f}" for own in sizes for size in own.round(6).unique()}
 
 

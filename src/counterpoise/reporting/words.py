@@ -12,6 +12,7 @@ import numpy as np
 import counterpoise
 from counterpoise.data.cohort import Cohort
 from counterpoise.data.status import Status
+from counterpoise.diagnostics.balance import measure_in
 from counterpoise.effects.analysis import Estimated, analysis_of
 from counterpoise.effects.curves import FEW_AT_RISK, RiskCurves
 from counterpoise.effects.means import Effect
@@ -221,7 +222,7 @@ def _sentences(contents: Contents) -> Iterator[str]:
     yield f"We used {scheme.method[0].lower()}{scheme.method[1:]}{cumulative}."
     yield from apart_from(scheme.remarks, "numerator")
     for found in results.get("balance", [])[:1]:
-        name = "smd" if "smd" in found.table.columns else "correlation"
+        name = measure_in(found.table)
         measure = "standardised mean differences" if name == "smd" else "correlations with the dose"
         yield (
             f"Balance was judged by {measure}; the "

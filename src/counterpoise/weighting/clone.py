@@ -90,11 +90,7 @@ def cloned(scheme: Scheme, strategies: Mapping[str, Rule]) -> Scheme:
     if any(type(rule) not in (Rule, ShiftedOdds) for rule in rules):
         counted = Sample(protocol.sample.context).within(protocol.ledger.analysed)
         check_decisions(protocol, counted, {protocol.main.response: Role.TREATMENT})
-    first = (
-        int(np.flatnonzero(protocol.time_zeros)[0])
-        if protocol.late_entrants and not protocol.one_decision
-        else None
-    )
+    first = protocol.first_time if protocol.late_entrants and not protocol.one_decision else None
     copier = Clones(
         protocol.cohort.times,
         {"strategy": (names[-1], *names[:-1])},

@@ -17,7 +17,9 @@ from counterpoise.errors import EXAMPLE, DataError, DesignError, count
 from counterpoise.models.model_fit import ModelFit
 from counterpoise.models.response import Response
 from counterpoise.protocol.copies import Copies
+from counterpoise.protocol.copy_questions import needs_of_copies
 from counterpoise.protocol.ledger import TREATMENT, Ledger
+from counterpoise.protocol.positivity import Needs
 from counterpoise.protocol.protocol import Protocol
 from counterpoise.result import Array
 from counterpoise.weighting.recipes import Recipe, Truncated, Weighing
@@ -63,6 +65,11 @@ class Scheme:
     def response(self) -> Response:
         """What estimates compare: the treatment, or the copies' strategy."""
         return self.copies.ledger.strategies if self.copies else self.protocol.response
+
+    @property
+    def needs(self) -> Needs | None:
+        """For copies, the arms that their strategies need; otherwise None, since the estimand says."""
+        return needs_of_copies(self.copies, len(self.protocol.response.arms)) if self.copies else None
 
     @property
     def estimand(self) -> str:
