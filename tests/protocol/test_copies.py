@@ -102,3 +102,18 @@ def test_a_doubly_robust_interval_on_few_followers_is_not_trusted():
     cloned = cp.clone(weighed(cp.simulate(150, seed=1)))
     assert "cannot be trusted" in repr(cp.effect(cloned, "y", adjust="l"))
     assert "fewer than 10" not in repr(cp.effect(cloned, "y", adjust="l", time=0))
+
+
+def test_clusters_where_some_partitions_have_no_trial():
+    table = VISITS.with_columns(site=pl.col("id") % 40, early=pl.col("id") < 200)
+    results = []
+    for executor in (None, cp.Local(partition_rows=200)):
+        weights = cp.weigh(cp.fit("a ~ l", table.filter(pl.col("id") < 800), **PANEL, executor=executor))
+        model = cp.msm(
+            "event ~ arm + baseline(l)",
+            cp.trials(weights, "early", follow=1),
+            family="binomial",
+            cluster="site",
+        )
+        results.append(cp.risk_curves(model))
+    same_tables(*results, 1e-7)

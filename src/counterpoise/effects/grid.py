@@ -40,7 +40,8 @@ def visit_grid(study: Times, shown: Array, asked: Sequence[Any]) -> Grid:
     positions = np.array(sorted({study.position(time) for time in asked}), dtype=int)
     if not np.isin(positions, shown).all():
         raise OptionError(f"The curves cover only {study.describe(shown)}. Choose times= from those.")
-    steps = np.diff(study.numbers)[np.minimum(shown, len(study) - 2)]
+    lengths = np.diff(study.numbers) if len(study) > 1 else np.ones(1)  # trials may keep only one row
+    steps = lengths[np.minimum(shown, len(study) - 2)]
     return Grid(study.labels.gather(shown).alias(study.name or ""), np.cumsum(steps), positions - shown[0])
 
 

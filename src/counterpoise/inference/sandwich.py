@@ -76,14 +76,17 @@ def sum_squares(cohort: Cohort, influence: Influence, linear: Linear, plan: Plan
     most = max(_SUMS_AT_ONCE // influence.size, 2000) if is_wide else cohort.n_people
 
     def counted(part: Partition) -> Array:
-        return folded(parts_of(part), lambda own: own.sum_by_person(own.rows, weighing.values(own))) > 0
+        totals = folded(parts_of(part), lambda own: own.sum_by_person(own.rows, weighing.values(own)))
+        return np.broadcast_to(totals > 0, part.n_people)
 
     def sums_of(part: Partition) -> Array:
         return influence.of(part, parts_of(part))
 
     def directs(part: Partition) -> Array:
-        assert direct is not None
-        return folded(parts_of(part), direct)
+        assert direct is not None and linear.directions is not None
+        # People with no copy have no direct influence, but still count through the weight models.
+        totals = folded(parts_of(part), direct)
+        return totals if totals.ndim else np.zeros((linear.directions.shape[0], part.n_people))
 
     def of_people(part: Partition) -> Squares:
         sums = sums_of(part)
